@@ -1,0 +1,55 @@
+# Every target makes its own environment in .venv. ARGS is passed on, as in
+#   make demo ARGS="--strategy zero3 --data book.txt"
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile
+RUN := PATH="$(abspath $(BIN)):$$PATH"
+# A file's tests share their launches of ranks, so they stay on one worker.
+PYTEST := $(RUN) python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-long test-cuda lint bench clean
+
+demo: $(VENV)/.demo
+	$(RUN) python examples/demo.py $(ARGS)
+
+test: $(VENV)/.test
+	$(PYTEST) $(ARGS)
+
+# The fault proofs at full length, with 200 kills, and the tests too slow for CI.
+test-long: $(VENV)/.test
+	ASYNCCKPT_LONG=1 $(PYTEST) --timeout=7200 tests/faults tests/save/test_retention.py \
+		tests/load/test_damage.py tests/load/test_mutations.py $(ARGS)
+	$(PYTEST) -m long $(ARGS)
+
+# On a GPU machine, in the Python that is there: it needs only our core dependencies.
+test-cuda:
+	$(PYTHON) -m tests.cuda $(ARGS)
+
+lint: $(VENV)/.test
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+bench: $(VENV)/.bench
+	$(RUN) python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) .tools build dist *.egg-info .hypothesis .*_cache
+
+# torch comes first, since DeepSpeed's build looks for it. Bytecode is compiled at the
+# end, on all cores. Like pip, that passes over files that do not compile.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --upgrade "pip>=25.1"
+	$(INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml constraints.txt
+	$(INSTALL) --constraint constraints.txt --editable ".[s3,gcs,deepspeed]" --group $*
+	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
+	touch $@
