@@ -1,0 +1,110 @@
+"""The errors that asyncckpt raises. Each also extends the built-in that fits it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import index
+from typing import Any
+
+
+class CheckpointError(Exception):
+    """Base of every error that asyncckpt raises."""
+
+    def __init__(self, message: str) -> None:
+        # Messages quote names from users and from strangers' checkpoints.
+        super().__init__(printable(message))
+
+
+class UsageError(CheckpointError, ValueError):
+    """An argument is wrong, or the call was made at the wrong moment."""
+
+
+class UnsupportedStateError(CheckpointError, TypeError):
+    """The job holds state that cannot be saved or restored correctly."""
+
+
+class MissingDependencyError(CheckpointError, ImportError):
+    """An optional package is needed. The message holds the install command."""
+
+
+class HostMemoryError(CheckpointError, MemoryError):
+    """The node has too little memory for the snapshot."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The disk or the object store failed, refused or could not be reached."""
+
+
+class CommitUnknownError(StorageError):
+    """The save may or may not have committed. Nothing was deleted."""
+
+
+class RankError(CheckpointError, RuntimeError):
+    """Ranks were absent, fell silent or made different calls."""
+
+
+class WaitTimeoutError(CheckpointError, TimeoutError):
+    """``result(timeout)`` ran out. The save goes on."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """The checkpoint that was asked for does not exist."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A committed checkpoint's files are missing, cut short or changed."""
+
+
+class NewerFormatError(CheckpointError):
+    """The checkpoint needs a newer version of asyncckpt."""
+
+
+class MismatchError(CheckpointError, ValueError):
+    """The checkpoint does not fit the live objects. Nothing was changed."""
+
+
+def as_checkpoint_error(error: BaseException) -> CheckpointError:
+    """``error`` itself if it is one of ours, else one of ours that it caused."""
+    if isinstance(error, CheckpointError):
+        return error
+    cls = HostMemoryError if isinstance(error, MemoryError) else CheckpointError
+    ours = cls(f"{type(error).__name__}: {error}".removesuffix(": "))
+    ours.__cause__ = error
+    return ours
+
+
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """The class and the message, which is all that travels to another rank."""
+    error = as_checkpoint_error(error)
+    cls = next(cls for cls in type(error).__mro__ if cls.__module__ == __name__)
+    return cls.__name__, str(error)
+
+
+def rebuild_error(name: str, message: str) -> CheckpointError:
+    cls: type[CheckpointError] = globals()[name]
+    return cls(message)
+
+
+def whole_number(value: Any, name: str, least: int = 0) -> int:
+    """An argument as an ``int``. NumPy's and torch's integers will do."""
+    with suppress(TypeError):
+        if not isinstance(value, bool) and least <= (number := index(value)) < 1 << 63:
+            return number
+    raise UsageError(f"{name} must be a whole number from {least} on, not {value!r}.")
+
+
+def printable(text: str) -> str:
+    """Escape every character that a terminal would act on, except the newline."""
+    return "".join(
+        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode()
+        for c in text
+    )
+
+
+def some(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
+    """List the first few of ``items`` for a message, and count the rest."""
+    texts = [str(item) for item in items]
+    if len(texts) > limit:
+        texts[limit:] = [f"and {len(texts) - limit} more"]
+    return separator.join(texts)

@@ -1,0 +1,269 @@
+"""The manifest and the ranks' indexes. Nothing that is decoded here is trusted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from math import prod
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from asyncckpt.errors import (
+    DamagedCheckpointError,
+    NewerFormatError,
+    UnsupportedStateError,
+    some,
+)
+from asyncckpt.format import hashes
+from asyncckpt.format.dtypes import ITEMSIZE
+from asyncckpt.format.limits import (
+    MAX_DIMS,
+    MAX_FILE_BYTES,
+    MAX_GROUPS,
+    MAX_INT,
+    MAX_JSON_BYTES,
+    MAX_RANKS,
+    excess,
+)
+from asyncckpt.format.names import attachment_path, writer_of
+from asyncckpt.format.pieces import Component, TensorInfo
+from asyncckpt.format.regions import Region
+from asyncckpt.format.rules import Group
+
+VERSION = 1
+
+# Every version keeps this opening: the hash of all the bytes after it.
+_OPENING = b'{"asyncckpt":"'
+_SEAL = re.compile(re.escape(_OPENING) + rb'([0-9a-f]{32})",')
+_UPGRADE = "Upgrade asyncckpt to load it."
+
+Count = Annotated[int, Meta(ge=0, le=MAX_INT)]
+_T = TypeVar("_T")
+
+
+class IndexFile(Struct, frozen=True, gc=False):
+    name: str
+    size: Annotated[int, Meta(ge=0, le=MAX_JSON_BYTES)]
+    hash: str
+
+
+class Attachment(Struct, frozen=True):
+    """A file that a user's hook wrote."""
+
+    name: str
+    size: Count
+    hashes: list[str]  # one for each block
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    requires: list[str] = []
+    folder: str  # the name that it was saved under
+    step: Count
+    serial: Count
+    lineage: Annotated[str, Meta(pattern=r"^[0-9a-f]{8}\Z")]
+    time: Annotated[float, Meta(ge=0, le=2**37)]  # of the commit, in Unix seconds
+    strategy: str  # for people to read
+    tensor_parallel: int = 1  # how many ranks share each batch and each random number
+    nbytes: Count  # of all the tensors as stored
+    hash: str = hashes.ALGORITHM
+    block_bytes: Annotated[int, Meta(ge=4096, le=1 << 28, multiple_of=4096)]
+    metadata: Raw
+    components: dict[str, Component]
+    indexes: Annotated[list[IndexFile], Meta(min_length=1, max_length=MAX_RANKS)]
+    groups: Annotated[list[Group], Meta(max_length=MAX_GROUPS)]
+    tensors: list[TensorInfo]
+    attachments: list[Attachment] | None = None  # None if no hooks were run
+
+    @property
+    def world_size(self) -> int:
+        return len(self.indexes)
+
+
+class ShardFile(Struct, frozen=True):
+    name: str
+    size: Annotated[int, Meta(ge=8, le=MAX_FILE_BYTES)]
+    hashes: list[str]  # one for each block, the header included
+
+
+class Stored(Struct, frozen=True, array_like=True, gc=False):
+    """A region that lies row-major in file number ``file``, from byte ``at`` on."""
+
+    file: Count
+    at: Count
+    region: Region
+
+
+class Index(Struct, frozen=True):
+    """What one rank wrote."""
+
+    files: list[ShardFile]
+    pieces: dict[str, list[Stored]]
+    own: list[TensorInfo]  # the tensors that it stored apart from other ranks
+    values: dict[str, Raw]
+
+
+class _Version(Struct):
+    """All that a later version must keep, beside the opening."""
+
+    version: int
+
+
+class _Needs(Struct):
+    requires: list[str] = []
+    hash: str = hashes.ALGORITHM
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)[1:]
+    data = b'%s%s",%s' % (_OPENING, hashes.digest(body).encode(), body)
+    _check_size(data, "manifest", "a vast number of tensors")
+    try:  # A checkpoint that we would refuse to read must never commit.
+        decode_manifest(data)
+    except DamagedCheckpointError as error:
+        raise UnsupportedStateError(f"This state cannot be stored: {error}") from None
+    return data
+
+
+def encode_index(index: Index) -> bytes:
+    data = msgspec.json.encode(index)
+    _check_size(data, "index of a rank", "large Python values in state_dicts")
+    return data
+
+
+def looks_like_manifest(data: bytes) -> bool:
+    """Tells ours, sound or not, from another program's ``manifest.json``."""
+    return data.startswith(_OPENING) or b'"block_bytes"' in data[:4096]
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    _check_limits(data, "the manifest")
+    seal = _SEAL.match(data)
+    if not seal or seal[1].decode() != hashes.digest(memoryview(data)[seal.end() :]):
+        raise DamagedCheckpointError("the manifest does not match its own hash")
+    _check_readable(data)
+    manifest = _decode(data, Manifest, "the manifest")
+    world = manifest.world_size
+    ranks = list(range(world))
+    _require([writer_of(file.name) for file in manifest.indexes] == ranks, "file name")
+    _require(all(sorted(group) == ranks for group in manifest.groups), "group")
+    _check_tensors(manifest.tensors, manifest)
+    for file in manifest.attachments or ():
+        _require(attachment_path(file.name) is not None, "file name")
+    _check_files(manifest.attachments or (), manifest)
+    return manifest
+
+
+def decode_index(data: bytes, manifest: Manifest, rank: int) -> Index:
+    expected = manifest.indexes[rank]
+    if len(data) != expected.size or hashes.digest(data) != expected.hash:
+        raise DamagedCheckpointError(f"{expected.name} does not match its hash")
+    _check_limits(data, expected.name)
+    index = _decode(data, Index, expected.name)
+    _require(all(writer_of(file.name) == rank for file in index.files), "file name")
+    _check_files(index.files, manifest)
+    _check_tensors(index.own, manifest)
+    _require(all(tensor.rule is None for tensor in index.own), "list of own tensors")
+    return index
+
+
+def stored_pieces(index: Index, tensor: TensorInfo) -> list[Stored]:
+    """The pieces of ``tensor`` in ``index``: consecutive ranges of one box.
+
+    No two share a byte, so a tensor is never larger than the files that hold it.
+    """
+    pieces = index.pieces.get(tensor.name, [])
+    itemsize = ITEMSIZE[tensor.dtype]
+    before, end = None, (0, 0)
+    for piece in pieces:
+        region = piece.region
+        stop = piece.at + region.numel * itemsize
+        _require(
+            region.lies_in(tensor.shape)
+            and (before is None or region == before.between(before.stop, region.stop))
+            and piece.file < len(index.files)
+            and piece.at % itemsize == 0
+            and (piece.file, piece.at) >= end
+            and stop <= index.files[piece.file].size,
+            f"piece of {tensor.name}",
+        )
+        before, end = region, (piece.file, stop)
+    return pieces
+
+
+def _check_readable(data: bytes) -> None:
+    version = _decode(data, _Version, "the manifest").version
+    if version > VERSION:
+        raise NewerFormatError(
+            f"This checkpoint has format version {version}, and this asyncckpt reads "
+            f"up to {VERSION}. {_UPGRADE}"
+        )
+    _require(version > 0, "version")
+    needs = _decode(data, _Needs, "the manifest")
+    unknown = [*needs.requires, *{needs.hash} - {hashes.ALGORITHM}]
+    if unknown:
+        raise NewerFormatError(
+            f"This checkpoint requires {some(map(repr, unknown))}, which this "
+            f"asyncckpt does not know. {_UPGRADE}"
+        )
+
+
+def _check_files(files: Sequence[ShardFile | Attachment], manifest: Manifest) -> None:
+    _require(len({file.name for file in files}) == len(files), "list of files")
+    for file in files:
+        blocks = -(-file.size // manifest.block_bytes)
+        _require(len(file.hashes) == blocks, f"list of hashes for {file.name}")
+
+
+def _check_tensors(tensors: list[TensorInfo], manifest: Manifest) -> None:
+    names = [name for tensor in tensors for name in (tensor.name, *tensor.aliases)]
+    _require(len(set(names)) == len(names), "list of tensors, with a name twice")
+    for tensor in tensors:
+        for dtype in (tensor.dtype, tensor.used_as or tensor.dtype):
+            if dtype not in ITEMSIZE:
+                raise NewerFormatError(
+                    f"{tensor.name} has the unknown dtype {dtype!r}. {_UPGRADE}"
+                )
+        shape, rule = tensor.shape, tensor.rule
+        _require(
+            len(shape) <= MAX_DIMS
+            and all(0 <= length <= MAX_INT for length in shape)
+            and prod(length or 1 for length in shape) <= MAX_INT >> 4,
+            f"shape for {tensor.name}",
+        )
+        _require(
+            0 <= tensor.home < manifest.world_size
+            if rule is None
+            else 0 <= rule.group < len(manifest.groups)
+            and len(rule.cuts) <= MAX_DIMS
+            and rule.fits(shape, manifest.world_size)
+            and tensor.nbytes <= manifest.nbytes,
+            f"rule for {tensor.name}",
+        )
+
+
+def _decode(data: bytes, schema: type[_T], what: str) -> _T:
+    try:
+        return msgspec.json.decode(data, type=schema)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise DamagedCheckpointError(f"{what} is malformed: {error}") from None
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise DamagedCheckpointError(f"it has an invalid {what}")
+
+
+def _check_limits(data: bytes, what: str) -> None:
+    if limit := excess(data):
+        raise DamagedCheckpointError(f"{what} is over {limit}")
+
+
+def _check_size(data: bytes, what: str, usual_cause: str) -> None:
+    if limit := excess(data):
+        raise UnsupportedStateError(
+            f"The {what} would be over {limit}. Look for {usual_cause}, and keep bulk "
+            "data in a registered object, as a few tensors or NumPy arrays."
+        )

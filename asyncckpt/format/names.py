@@ -1,0 +1,74 @@
+"""The names of a checkpoint's folder and files."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+MANIFEST = "manifest.json"
+ATTACHMENTS = "hooks"
+
+_FOLDER = re.compile(r"step-([0-9]{8,})-([0-9]{6,})-([0-9a-f]{8})([0-9a-f]{8})")
+_ATTACHMENT = re.compile(
+    ATTACHMENTS + r"/rank-([0-9]{5,9})(?:\.[0-9]{1,9})?/([^\0\ud800-\udfff]{1,900})"
+)
+_RANK_FILE = re.compile(
+    r"rank-([0-9]{5,9})(-[0-9]{3,9})?(\.[0-9]{1,9})?\.(json|safetensors)"
+)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the name of a folder says. Each attempt at a save has its own."""
+
+    step: int
+    serial: int
+    lineage: str
+    token: str
+
+    @property
+    def folder(self) -> str:
+        return f"step-{self.step:08d}-{self.serial:06d}-{self.lineage}{self.token}"
+
+    @staticmethod
+    def parse(folder: str) -> Attempt | None:
+        if match := _FOLDER.fullmatch(folder):
+            attempt = Attempt(int(match[1]), int(match[2]), match[3], match[4])
+            if attempt.folder == folder:
+                return attempt
+        return None
+
+
+def shard_name(rank: int, number: int, retry: int = 0) -> str:
+    return f"rank-{rank:05d}-{number:03d}{_suffix(retry)}.safetensors"
+
+
+def index_name(rank: int, retry: int = 0) -> str:
+    return f"rank-{rank:05d}{_suffix(retry)}.json"
+
+
+def attachment_name(rank: int, path: str, retry: int = 0) -> str:
+    return f"{ATTACHMENTS}/rank-{rank:05d}{_suffix(retry)}/{path}"
+
+
+def attachment_path(name: str) -> tuple[int, str] | None:
+    """The rank and the path in ``name``, or None if that could lead anywhere else."""
+    match = _ATTACHMENT.fullmatch(name)
+    if not match or {"", ".", ".."} & set(match[2].split("/")):
+        return None
+    return int(match[1]), match[2]
+
+
+def is_rank_file(name: str) -> bool:
+    """Whether ``name`` is a shard's or an index's, and so stays inside its folder."""
+    return writer_of(name) is not None
+
+
+def writer_of(name: str) -> int | None:
+    """The rank in the name of a shard or an index."""
+    match = _RANK_FILE.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def _suffix(retry: int) -> str:
+    return f".{retry}" if retry else ""

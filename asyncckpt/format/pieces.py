@@ -1,0 +1,105 @@
+"""What every strategy is reduced to: live memory with an address in a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct
+
+from asyncckpt.format.dtypes import ITEMSIZE
+from asyncckpt.format.regions import Region, Shape
+from asyncckpt.format.rules import Group, Rule
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A "value" is a tensor in some state_dict, and a "shard" is a DTensor there.
+Kind = Literal["weight", "moment", "shard", "buffer", "counter", "value"]
+# Where ranks stored these apart, they are valid in another layout only if all stored
+# the same. For the other kinds one rank's copy serves.
+EXACT_KINDS = ("weight", "moment", "shard")
+
+
+class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A logical tensor."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    kind: Kind
+    rule: Rule | None = None  # None: each rank stores a copy of its own
+    aliases: tuple[str, ...] = ()
+    used_as: str | None = None  # for a master weight, the dtype that the model runs in
+    home: int = 0  # without a rule, the rank whose copy stands for all
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+class Component(Struct, frozen=True, omit_defaults=True):
+    """A model, an optimizer or another object, whose name begins its tensors' names."""
+
+    kind: str
+    type: str = ""
+    export: dict[str, Any] = {}  # what `export` writes beside a model's weights
+    pace: int = 1  # the steps that a scheduler takes for each update
+    differs_by_rank: bool = False  # in weights or moments that ranks stored apart
+
+
+def component_of(name: str, components: Container[str]) -> str | None:
+    """No component's name begins with another's and a slash, so there is one."""
+    at = name.find("/")
+    while at >= 0 and name[:at] not in components:
+        at = name.find("/", at + 1)
+    return name[:at] if at >= 0 else None
+
+
+class Piece(Struct, frozen=True, gc=False):
+    """The ``region`` of a tensor that lies in ``State.sources[source]``.
+
+    A contiguous source holds it from element ``at`` on. Any other is the region's box.
+    """
+
+    tensor: TensorInfo
+    region: Region
+    source: int
+    at: int = 0
+    frozen: bool = False  # likely to be the same at the next save
+    fenced: bool = False  # changed by nothing but an optimizer's step
+    scattered: bool = False  # known only to the ranks that hold some of it
+    announces: bool = False  # scattered, and this rank tells rank 0 of it
+
+
+@dataclass
+class State:
+    """One rank's state at a ``save`` call. Only the sources are still live."""
+
+    strategy: str = ""
+    tensor_parallel: int = 1
+    groups: list[Group] = field(default_factory=list)
+    components: dict[str, Component] = field(default_factory=dict)
+    values: dict[str, bytes] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    sources: list[Tensor] = field(default_factory=list)
+    # Makes each optimizer's step call a function first. Returns how to undo that.
+    fence: Callable[[Callable[[], None]], Callable[[], None]] | None = None
+    # The tensors whose version counters show a change that went round the fence.
+    watched: list[tuple[str, Tensor]] = field(default_factory=list)
+
+
+class Want(Struct, frozen=True):
+    """Memory that a load fills with a ``region`` of a stored tensor.
+
+    ``data`` and ``at`` are laid out as for a piece. A tensor without a rule comes from
+    its ``home``. What is not ``live`` may be filled before the ranks have voted.
+    """
+
+    tensor: TensorInfo
+    region: Region
+    data: Any
+    at: int = 0
+    live: bool = True

@@ -1,0 +1,84 @@
+"""How regions are packed into safetensors files, and the files into one buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+
+import msgspec
+
+from asyncckpt.format.dtypes import ITEMSIZE, SAFETENSORS_NAME
+from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.regions import Region
+
+PAGE = 4096
+FILE_BYTES = 128 << 20  # of data: few enough files, each one quick request
+_FILE_TENSORS = 50_000  # keeps a header far below safetensors' 100 MB
+
+Part = tuple[TensorInfo, Region]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file. Its ``header`` fills whole pages, and its parts follow with no gap."""
+
+    header: bytes
+    parts: tuple[tuple[TensorInfo, Region, int], ...]  # each with its byte in the file
+    size: int
+
+
+def page_ceiling(nbytes: int) -> int:
+    return -(-nbytes // PAGE) * PAGE
+
+
+def pack(parts: Iterable[Part], file_bytes: int) -> Iterator[Shard]:
+    """Fill files in order, cutting a region where a file is full."""
+    batch: list[Part] = []
+    room = file_bytes
+    # Widest first: safetensors allows no padding, and each part must be aligned.
+    for tensor, region in sorted(parts, key=lambda part: -ITEMSIZE[part[0].dtype]):
+        itemsize = ITEMSIZE[tensor.dtype]
+        start = region.start
+        while start < region.stop:
+            if room < itemsize or len(batch) == _FILE_TENSORS:
+                yield _shard(batch)
+                batch, room = [], file_bytes
+            stop = min(region.stop, start + room // itemsize)
+            batch.append((tensor, region.between(start, stop)))
+            room -= (stop - start) * itemsize
+            start = stop
+    if batch:
+        yield _shard(batch)
+
+
+def header(entries: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
+    """The padded safetensors header for ``(name, dtype, shape)`` laid end to end."""
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for name, dtype, shape in entries:
+        nbytes = prod(shape) * ITEMSIZE[dtype]
+        code = SAFETENSORS_NAME.get(dtype)
+        table[name] = {
+            "dtype": code or "U8",
+            "shape": shape if code else (nbytes,),
+            "data_offsets": (at, at + nbytes),
+        }
+        at += nbytes
+    text = msgspec.json.encode(table)
+    length = page_ceiling(8 + len(text)) - 8
+    return length.to_bytes(8, "little") + text.ljust(length)
+
+
+def _listed_shape(region: Region) -> tuple[int, ...]:
+    full_box = region.numel == prod(region.size) and not region.order
+    return region.size if full_box else (region.numel,)
+
+
+def _shard(batch: list[Part]) -> Shard:
+    head = header((t.name, t.dtype, _listed_shape(region)) for t, region in batch)
+    parts, at = [], len(head)
+    for tensor, region in batch:
+        parts.append((tensor, region, at))
+        at += region.numel * ITEMSIZE[tensor.dtype]
+    return Shard(head, tuple(parts), at)

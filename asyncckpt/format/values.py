@@ -1,0 +1,232 @@
+"""Python values as typed JSON. Decoding builds only the types that are listed here.
+
+JSON's own types stand for themselves. Any other value is ``{"$": tag, "v": payload}``.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from asyncckpt.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    UnsupportedStateError,
+    UsageError,
+    as_checkpoint_error,
+)
+from asyncckpt.format.codecs import Codec, builtin_codec, builtin_decoder
+from asyncckpt.format.limits import MAX_DEPTH, MAX_METADATA_BYTES
+
+_INLINE_ARRAY_BYTES = 1 << 16
+
+# Takes a tensor and its path, and returns the number that stands for it.
+TensorSink = Callable[[Any, tuple[object, ...]], int]
+_T = TypeVar("_T")
+
+_codecs: dict[type, Codec] = {}
+_codec_types: dict[str, type] = {}
+
+
+def register_codec(
+    cls: type[_T],
+    encode: Callable[[_T], Any],
+    decode: Callable[[Any], _T],
+    *,
+    name: str | None = None,
+) -> None:
+    """Let values of exactly ``cls`` appear in a ``state_dict`` or in metadata.
+
+    ``encode`` returns something that can be saved already, and ``decode`` is given
+    that back. The checkpoint records ``name``, by default the class's own. Register on
+    every rank, in the program that saves and in the one that loads.
+    """
+    if not (isinstance(cls, type) and callable(encode) and callable(decode)):
+        raise UsageError("register_codec takes a class and two functions.")
+    name = cls.__qualname__ if name is None else name
+    other = _codec_types.get(name, cls)
+    if _type_name(other) != _type_name(cls):
+        raise UsageError(
+            f"The codec name {name!r} is taken by {_type_name(other)}. "
+            "Pass another as name=."
+        )
+    _codec_types[name] = cls
+    _codecs[cls] = Codec(f"user:{name}", encode, decode)
+
+
+def encode(value: object, name: str, sink: TensorSink | None = None) -> Any:
+    """Copy ``value`` into plain JSON types. Errors give its path, from ``name`` on."""
+    return _Encoder(name, sink).node(value, ())
+
+
+def decode(node: Any, tensors: Sequence[Any] = (), *, lenient: bool = False) -> Any:
+    """Undo ``encode``. If ``lenient``, a value with no codec stays encoded."""
+    try:
+        return _Decoder(tensors, lenient).value(node, 0)
+    except CheckpointError:
+        raise
+    except (MemoryError, ImportError) as error:  # this process's fault, not the file's
+        raise as_checkpoint_error(error) from error
+    except Exception as error:  # any payload at all can stand behind a tag
+        raise DamagedCheckpointError(f"a stored value is malformed: {error}") from None
+
+
+def parse(data: bytes | msgspec.Raw, schema: Any = Any) -> Any:
+    try:
+        return msgspec.json.decode(data, type=schema)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise DamagedCheckpointError(f"a stored value is malformed: {error}") from None
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
+    if not isinstance(metadata, Mapping | None):
+        raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")
+    data = msgspec.json.encode(encode(dict(metadata or {}), "metadata"))
+    if len(data) > MAX_METADATA_BYTES:
+        raise UsageError(
+            f"metadata is over the limit of {MAX_METADATA_BYTES >> 20} MiB. Keep bulk "
+            "data in a registered object."
+        )
+    return data
+
+
+def decode_metadata(data: bytes | msgspec.Raw) -> dict[str, Any]:
+    if len(data) > MAX_METADATA_BYTES:
+        raise DamagedCheckpointError(
+            f"its metadata is over the limit of {MAX_METADATA_BYTES >> 20} MiB"
+        )
+    metadata = decode(parse(data), lenient=True)
+    if not isinstance(metadata, dict):
+        raise DamagedCheckpointError("its metadata is not a mapping")
+    return metadata
+
+
+class _Encoder:
+    def __init__(self, name: str, sink: TensorSink | None) -> None:
+        self._name, self._sink = name, sink
+
+    def node(self, value: Any, path: tuple[object, ...], depth: int = 0) -> Any:
+        cls = type(value)
+        if (
+            value is None
+            or cls is bool
+            or (cls is int and -(1 << 63) <= value < 1 << 63)
+            or (cls is float and math.isfinite(value))
+            or (cls is str and _is_unicode(value))
+        ):
+            return value
+        if depth >= MAX_DEPTH:
+            raise self._refusal(
+                path[:8], f"holds itself, or nests deeper than {MAX_DEPTH} levels."
+            )
+        depth += 1
+        if cls is list:
+            return [self.node(v, (*path, i), depth) for i, v in enumerate(value)]
+        if cls is dict:
+            if all(type(k) is str and k != "$" and _is_unicode(k) for k in value):
+                return {k: self.node(v, (*path, k), depth) for k, v in value.items()}
+            pairs = [
+                [self.node(k, path, depth), self.node(v, (*path, k), depth)]
+                for k, v in value.items()
+            ]
+            return {"$": "dict", "v": pairs}
+        if cls not in _codecs and (bulk := self._bulk(value, path, depth)):
+            return bulk[0]
+        codec = _codecs.get(cls) or builtin_codec(value)
+        if codec is None:
+            raise self._refusal(
+                path,
+                f"is a {_type_name(cls)}, which cannot be saved without pickle. Leave "
+                "it out, or give its type to asyncckpt.register_codec.",
+            )
+        return {"$": codec.tag, "v": self.node(codec.encode(value), path, depth)}
+
+    def _bulk(self, value: Any, path: tuple[object, ...], depth: int) -> list[Any]:
+        """The node for a tensor or a large array, whose bytes go to a shard."""
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        if torch and isinstance(value, torch.Tensor):
+            if self._sink:
+                return [{"$": "tensor", "v": self._sink(value, path)}]
+            if value.numel() == 1 and not hasattr(value, "device_mesh"):
+                return [self.node(value.item(), path, depth)]
+            raise self._refusal(
+                path,
+                "is a tensor of several elements or ranks. Pass a number or a list, "
+                "or keep the tensor in a registered object.",
+            )
+        if (
+            self._sink
+            and torch
+            and numpy
+            and type(value) is numpy.ndarray
+            and value.nbytes > _INLINE_ARRAY_BYTES
+            and (codec := builtin_codec(value))
+        ):
+            flat = numpy.require(value, requirements="CW").reshape(-1).view("uint8")
+            payload = [value.dtype.str, list(value.shape), torch.from_numpy(flat)]
+            nodes = [self.node(item, path, depth + 1) for item in payload]
+            return [{"$": codec.tag, "v": nodes}]
+        return []
+
+    def _refusal(self, path: tuple[object, ...], problem: str) -> CheckpointError:
+        where = self._name + "".join(f"[{key!r}]" for key in path)
+        return UnsupportedStateError(f"{where} {problem}")
+
+
+class _Decoder:
+    def __init__(self, tensors: Sequence[Any], lenient: bool) -> None:
+        self._tensors, self._lenient = tensors, lenient
+
+    def value(self, node: Any, depth: int) -> Any:
+        if not isinstance(node, list | dict):
+            return node
+        if depth >= MAX_DEPTH:
+            raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+        depth += 1
+        if isinstance(node, list):
+            return [self.value(item, depth) for item in node]
+        if "$" not in node:
+            return {key: self.value(item, depth) for key, item in node.items()}
+        tag, payload = node["$"], node["v"]
+        if tag == "tensor":
+            return self._tensors[payload]
+        if tag == "dict":
+            return {self.value(k, depth): self.value(v, depth) for k, v in payload}
+        payload = self.value(payload, depth)
+        if tag.startswith("user:"):
+            return self._users(tag.removeprefix("user:"), payload)
+        return builtin_decoder(tag)(payload)
+
+    def _users(self, name: str, payload: Any) -> Any:
+        if name not in _codec_types:
+            if self._lenient:
+                return payload
+            raise UnsupportedStateError(
+                f"The checkpoint holds a value of the type {name!r}. Call "
+                "asyncckpt.register_codec for it before loading."
+            )
+        try:
+            return _codecs[_codec_types[name]].decode(payload)
+        except Exception as error:  # the codec's fault: no proof of damage
+            raise UnsupportedStateError(
+                f"The codec for {name!r} failed to decode a value: {error!r}"
+            ) from error
+
+
+def _is_unicode(text: str) -> bool:
+    """False for the lone surrogates that undecodable file names turn into."""
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _type_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")

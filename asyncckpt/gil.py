@@ -1,0 +1,26 @@
+"""Keeps a busy Python thread from starving work that gives up the GIL very often."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TURN_SECONDS = 2e-5
+
+
+@contextmanager
+def short_turns() -> Iterator[None]:
+    """After each torch or system call, such a thread would keep the GIL for 5 ms.
+
+    This slows that thread down, so it is only for brief work, or while training waits.
+    """
+    before = sys.getswitchinterval()
+    is_first = before > 2 * _TURN_SECONDS  # Python rounds what it is given
+    if is_first:
+        sys.setswitchinterval(_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if is_first:
+            sys.setswitchinterval(before)
