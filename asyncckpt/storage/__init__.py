@@ -1,0 +1,16 @@
+"""Bytes in and out: local disk, S3, GCS and any fsspec filesystem."""
+
+from asyncckpt.storage.backend import Content, Entry, NoSuchFile, ShortRead
+from asyncckpt.storage.location import Location
+from asyncckpt.storage.parallel import in_parallel
+from asyncckpt.storage.storage import Storage
+
+__all__ = [
+    "Content",
+    "Entry",
+    "Location",
+    "NoSuchFile",
+    "ShortRead",
+    "Storage",
+    "in_parallel",
+]

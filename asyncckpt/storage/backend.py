@@ -1,0 +1,145 @@
+"""What a back end does: one attempt at one operation, with no retry or deadline."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from asyncckpt.errors import StorageError
+from asyncckpt.storage.checksums import checksum
+from asyncckpt.storage.location import Location
+from asyncckpt.storage.watch import Watch
+
+
+class Entry(NamedTuple):
+    """A direct child of a folder. A folder's size is 0."""
+
+    name: str
+    is_folder: bool
+    size: int
+    is_link: bool = False
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a copy must turn out to hold."""
+
+    data: memoryview
+    checksums: dict[str, str]  # of these very bytes, and never from a store
+
+    def checksum(self, algorithm: str) -> str:
+        if algorithm not in self.checksums:
+            self.checksums[algorithm] = checksum(algorithm, self.data)
+        return self.checksums[algorithm]
+
+
+class NoSuchFile(StorageError):
+    """The store works, and says that the file does not exist."""
+
+
+class ShortRead(StorageError):
+    """The store works, and says that the file ends before the bytes asked for."""
+
+
+def no_such_file(file: Location) -> NoSuchFile:
+    return NoSuchFile(f"{file} does not exist.")
+
+
+def short_read(file: Location, end: int) -> ShortRead:
+    return ShortRead(f"{file} is cut short: it should hold at least {end} bytes.")
+
+
+class Fault(Exception):
+    """A failed attempt. Its text is the cause, and holds no credentials.
+
+    ``passing``: another attempt may succeed. ``unclear``: the store may have done
+    what was asked, or may still do it. ``unreached``: nobody took the connection.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        remedy: str,
+        *,
+        passing: bool = False,
+        unclear: bool = False,
+        unreached: bool = False,
+    ) -> None:
+        super().__init__(cause.rstrip(". "))
+        self.remedy = remedy
+        self.passing = passing
+        self.unclear = unclear
+        self.unreached = unreached
+
+
+class Backend(ABC):
+    """One kind of store. Its constructor does no I/O, and it is thread-safe."""
+
+    concurrency: int
+    """How many files to move at a time."""
+
+    read_factor = 1
+    """A load reads that many times as many ranges at a time."""
+
+    interruptible = False
+    """Whether a stalled attempt can be ended, which makes another one worthwhile."""
+
+    visible_is_durable = True
+    """Whether reading a file back proves that it would survive a power cut."""
+
+    delete_batch = 1
+    """The most files that one call of :meth:`delete` takes."""
+
+    @property
+    def copies(self) -> bool:
+        """Whether :meth:`copy` is worth a try."""
+        return False
+
+    @abstractmethod
+    def write(self, file: Location, data: memoryview, watch: Watch) -> None:
+        """Store a new file durably and whole."""
+
+    def copy(
+        self, source: Location, file: Location, content: Content, watch: Watch
+    ) -> None:
+        """Make a durable, separate copy of ``source``, and prove its content.
+
+        After a fault that is not ``unclear``, the name of ``file`` is still free.
+        """
+        raise Fault("this store cannot prove what a copy holds", "")
+
+    def commit(self, file: Location, data: bytes, watch: Watch) -> None:
+        """Store a file so that it appears whole or not at all."""
+        self.write(file, memoryview(data), watch)
+
+    def sync_folder(self, folder: Location, watch: Watch) -> None:  # noqa: B027
+        """Make a folder's entries durable. Object stores have nothing to do."""
+
+    @abstractmethod
+    def read_into(
+        self, file: Location, offset: int, out: memoryview, watch: Watch
+    ) -> None:
+        """Fill ``out``, which is not empty."""
+
+    @abstractmethod
+    def read(self, file: Location, count: int, watch: Watch) -> bytes:
+        """Return the first ``count`` bytes, or all of a shorter file."""
+
+    @abstractmethod
+    def list(
+        self, folder: Location, page: str | None, watch: Watch
+    ) -> tuple[Sequence[Entry], str | None]:
+        """Return one page of a folder's children, and the next page's token."""
+
+    @abstractmethod
+    def delete(self, files: Sequence[Location], watch: Watch) -> None:
+        """Delete files, durably. It is fine if they are absent."""
+
+    @abstractmethod
+    def remove_folder(self, folder: Location, watch: Watch) -> None:
+        """Delete a folder and all that is in it. It is fine if it is absent."""
+
+    def close(self) -> None:  # noqa: B027
+        """Drop idle connections."""

@@ -1,0 +1,85 @@
+"""Other libraries' errors and stores' messages, made safe to show."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from asyncckpt.errors import CheckpointError, MissingDependencyError
+from asyncckpt.storage.backend import Fault
+from asyncckpt.storage.watch import Stalled
+
+_SECRET_NAME = re.compile(
+    "key|secret|token|pass|credential|auth|signature$|connection_string|username", re.I
+)
+_SECRET_IN_URL = re.compile(r"(?<=//)[^\s'\"]*@|(?<=\?)[^\s'\"]*=[^\s'\"]*")
+_PASSING_NAME = re.compile("Timeout|Connect|Transport|Payload|Unavailable|Throttl")
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingDependencyError(
+            f"{purpose} needs {module}: pip install {module} ({error})"
+        ) from error
+
+
+def secrets_in(values: Any, secret: bool = False) -> Iterator[str]:
+    """The strings in nested options or headers that are named like credentials."""
+    if isinstance(values, Mapping):
+        for name, value in values.items():
+            yield from secrets_in(value, secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from secrets_in(value, secret)
+    elif secret and isinstance(values, str | bytes) and values != "anon":
+        text = values if isinstance(values, str) else repr(values)[2:-1]
+        yield from (text, text.strip(), repr(text)[1:-1])
+        yield from re.findall(r"(?:Credential=|Signature=|Bearer )([^/,\s]+)", text)
+
+
+def redacted(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= 4:
+            text = text.replace(secret, "***")
+    return " ".join(_SECRET_IN_URL.sub("***", text).split())[:400]
+
+
+@contextmanager
+def foreign_errors(
+    options: Mapping[str, Any], remedy: str, *, unclear: bool = False
+) -> Iterator[None]:
+    """Turn whatever a client library raises into a Fault without credentials."""
+    try:
+        yield
+    except (CheckpointError, Fault, Stalled):
+        raise
+    except Exception as error:
+        cause = redacted(f"{type(error).__name__}: {error}", secrets_in(options))
+        passing = _is_passing(error)
+        raise Fault(
+            cause, remedy, passing=passing, unclear=unclear, unreached=passing
+        ) from None
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    # Judged by name: each library has classes of its own, and we import none.
+    for _ in range(8):
+        if error is None:
+            break
+        if (
+            any(_PASSING_NAME.search(kind.__name__) for kind in type(error).__mro__)
+            or getattr(error, "retryable", None) is True
+            or any(
+                getattr(error, name, None) in (408, 429, 500, 502, 503, 504)
+                for name in ("status", "status_code", "code")
+            )
+        ):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

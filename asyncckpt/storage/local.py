@@ -1,0 +1,328 @@
+"""Local and network disks: direct I/O where it is taken, fsync, and rename."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from asyncckpt.errors import CheckpointError, DamagedCheckpointError
+from asyncckpt.format.hashes import digest
+from asyncckpt.storage.backend import (
+    Backend,
+    Content,
+    Entry,
+    Fault,
+    no_such_file,
+    short_read,
+)
+from asyncckpt.storage.location import Location
+from asyncckpt.storage.watch import Watch
+
+_BLOCK = 4096
+_SMALLEST_DIRECT = 64 * 1024
+# Each call may wait 5 ms for the GIL, and progress shows only between calls.
+_CHUNK = 32 * 1024 * 1024
+_O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_FICLONE: int = getattr(fcntl, "FICLONE", 0x40049409)  # named since Python 3.12
+_NO_REFLINKS = {errno.EINVAL, errno.ENOSYS, errno.ENOTTY, errno.EOPNOTSUPP, errno.EXDEV}
+_COMPARED = 8 * 1024 * 1024
+
+# Network filesystems report a server's hiccup in these ways.
+_PASSING = {errno.EAGAIN, errno.EIO, errno.ESTALE, errno.ETIMEDOUT}
+_REMEDIES = {
+    errno.ENOSPC: "The disk is full: free some space, or set keep_last.",
+    errno.EDQUOT: "The quota is used up: free some space, or set keep_last.",
+    errno.EACCES: "Give this user access to the folder, or choose another.",
+    errno.EPERM: "Give this user access to the folder, or choose another.",
+    errno.EROFS: "Choose a folder on a disk that can be written.",
+    errno.ENOTDIR: "A part of the path is a file: choose a folder.",
+    errno.EEXIST: "Something else has that name: move it, or choose another folder.",
+    errno.EFBIG: "Raise the limit on file size (ulimit -f), or choose another disk.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+}
+
+
+class LocalBackend(Backend):
+    concurrency = 4
+    read_factor = 4  # a fast disk reads faster from a deeper queue; writes do not gain
+    visible_is_durable = False
+    delete_batch = 1000
+
+    def __init__(self, root: Location) -> None:
+        self._root = root.path
+        self._unsynced: set[str] = set()  # folders in which we made a folder
+        self._has_reflinks = sys.platform == "linux"
+
+    @property
+    def copies(self) -> bool:
+        return self._has_reflinks
+
+    def write(self, file: Location, data: memoryview, watch: Watch) -> None:
+        with _as_fault(), self._create(file.path, len(data)) as fd:
+            _transfer(os.pwritev, fd, 0, data, watch)
+
+    def copy(
+        self, source: Location, file: Location, content: Content, watch: Watch
+    ) -> None:
+        try:
+            with (
+                _as_fault(retry=False),
+                _open_plain_file(source) as (original, _),
+                self._create(file.path, len(content.data)) as fd,
+            ):
+                try:
+                    fcntl.ioctl(fd, _FICLONE, original)
+                except OSError as error:
+                    self._has_reflinks &= error.errno not in _NO_REFLINKS
+                    raise
+                if not _holds(fd, content.data, watch):
+                    raise Fault(f"{source} no longer holds the same bytes", "")
+        except CheckpointError as error:  # the source is gone, or is no plain file
+            raise Fault(str(error), "") from None
+
+    def commit(self, file: Location, data: bytes, watch: Watch) -> None:
+        folder = os.path.dirname(file.path)
+        draft = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
+        self.write(Location(file.protocol, draft), memoryview(data), watch)
+        # Over NFS a rename can take effect and still report an error.
+        with _as_fault(unclear=True):
+            try:
+                watch.check()
+                os.replace(draft, file.path)
+            except BaseException as error:
+                os.unlink(draft)
+                if isinstance(error, OSError):  # the draft was there: nothing landed
+                    raise _fault(error) from error
+                raise
+            self._sync_upwards(folder, watch)
+
+    def sync_folder(self, folder: Location, watch: Watch) -> None:
+        with _as_fault(retry=False):
+            self._sync_upwards(folder.path, watch)
+
+    def read_into(
+        self, file: Location, offset: int, out: memoryview, watch: Watch
+    ) -> None:
+        with _as_fault(), _open_plain_file(file) as (fd, size):
+            end = offset + len(out)
+            if size < end or _transfer(os.preadv, fd, offset, out, watch) < len(out):
+                raise short_read(file, end)
+
+    def read(self, file: Location, count: int, watch: Watch) -> bytes:
+        with _as_fault(), _open_plain_file(file) as (fd, size):
+            out = memoryview(bytearray(min(size, count)))
+            return bytes(out[: _move(os.preadv, fd, 0, out, watch)])
+
+    def list(
+        self, folder: Location, page: str | None, watch: Watch
+    ) -> tuple[Sequence[Entry], None]:
+        entries = []
+        with _as_fault(), suppress(FileNotFoundError), os.scandir(folder.path) as scan:
+            for child in scan:
+                with suppress(FileNotFoundError):  # deleted meanwhile
+                    entries.append(_entry(child))
+                watch.moved()
+        return entries, None
+
+    def delete(self, files: Sequence[Location], watch: Watch) -> None:
+        with _as_fault():
+            for file in files:
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(file.path)
+                watch.moved()
+        with _as_fault(retry=False):
+            for folder in {os.path.dirname(file.path) for file in files}:
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    _sync_entries(folder)
+
+    def remove_folder(self, folder: Location, watch: Watch) -> None:
+        with _as_fault(), suppress(FileNotFoundError):
+            if os.path.islink(folder.path):
+                os.unlink(folder.path)
+            else:
+                _empty(folder.path, watch)
+                os.rmdir(folder.path)
+            _sync_entries(os.path.dirname(folder.path))
+
+    @contextmanager
+    def _create(self, path: str, expected: int) -> Iterator[int]:
+        """Yield a new file to fill. It ends up durable at that size, or removed."""
+        self._make_folder(os.path.dirname(path))
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            try:
+                yield fd
+                _sync(fd)
+                size = os.fstat(fd).st_size
+            finally:
+                os.close(fd)
+            if size != expected:
+                raise OSError(errno.EIO, f"{size} of {expected} bytes were stored")
+        except BaseException:
+            with suppress(OSError):  # on a full disk, give the space back
+                os.unlink(path)
+            raise
+
+    def _make_folder(self, path: str) -> None:
+        if os.path.isdir(path):
+            return
+        above = os.path.dirname(path)
+        if above != path:
+            self._make_folder(above)
+        with suppress(FileExistsError):  # another rank was faster, or open() will say
+            os.mkdir(path)
+        self._unsynced.add(above)
+
+    def _sync_upwards(self, folder: str, watch: Watch) -> None:
+        """Sync ``folder``, those above it up to the root, and those we added to."""
+        _sync_entries(folder)
+        while folder != (above := os.path.dirname(folder)):
+            folder = above
+            if folder in self._unsynced or len(folder) >= len(self._root):
+                watch.moved()
+                with suppress(PermissionError):  # we may only pass through it
+                    _sync_entries(folder)
+                self._unsynced.discard(folder)
+
+
+_Call = Callable[[int, list[memoryview], int], int]
+
+
+def _transfer(call: _Call, fd: int, offset: int, view: memoryview, watch: Watch) -> int:
+    """Move ``view``, its whole blocks past the page cache. Return the count moved."""
+    start = -offset % _BLOCK
+    stop = len(view) - (offset + len(view)) % _BLOCK
+    done = 0
+    if _O_DIRECT and stop - start >= _SMALLEST_DIRECT:
+        done = _move(call, fd, offset, view[:start], watch)
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETFL, flags | _O_DIRECT)
+            done += _move(call, fd, offset + done, view[done:stop], watch)
+        except OSError as error:
+            # The kernel is the judge of the filesystem and of the memory's alignment.
+            if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):
+                raise
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+    return done + _move(call, fd, offset + done, view[done:], watch)
+
+
+def _move(call: _Call, fd: int, offset: int, view: memoryview, watch: Watch) -> int:
+    done = 0
+    while done < len(view):
+        watch.check()
+        count = call(fd, [view[done : done + _CHUNK]], offset + done)
+        if count == 0:
+            break
+        done += count
+        watch.moved()
+    return done
+
+
+def _holds(fd: int, data: memoryview, watch: Watch) -> bool:
+    """Read a file back from the disk. Hashing frees the GIL, where == does not."""
+    scratch = memoryview(mmap.mmap(-1, _COMPARED, flags=mmap.MAP_PRIVATE))
+    for start in range(0, len(data), _COMPARED):
+        part = data[start : start + _COMPARED]
+        count = _transfer(os.preadv, fd, start, scratch[: len(part)], watch)
+        if digest(scratch[:count]) != digest(part):
+            return False
+    return True
+
+
+@contextmanager
+def _open_plain_file(file: Location) -> Iterator[tuple[int, int]]:
+    """Yield a descriptor and the size. Links, pipes and devices are not opened."""
+    try:
+        _require_plain(file, os.lstat(file.path))
+        # The flags hold even if the file is swapped after that check.
+        fd = os.open(file.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        raise no_such_file(file) from None
+    try:
+        status = os.fstat(fd)
+        _require_plain(file, status)
+        os.set_blocking(fd, True)
+        yield fd, status.st_size
+    finally:
+        os.close(fd)
+
+
+def _require_plain(file: Location, status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        kinds = {stat.S_IFLNK: "a symbolic link", stat.S_IFDIR: "a folder"}
+        kind = kinds.get(stat.S_IFMT(status.st_mode), "a pipe, socket or device")
+        raise DamagedCheckpointError(
+            f"{file} is {kind}, and a checkpoint holds only plain files. If you trust "
+            "it, copy the checkpoint with its links resolved (cp -rL)."
+        )
+
+
+def _entry(child: os.DirEntry[str]) -> Entry:
+    with suppress(OSError):  # a link that leads nowhere is listed as a file
+        if child.is_dir():
+            return Entry(child.name, True, 0, child.is_symlink())
+    size = child.stat(follow_symlinks=False).st_size
+    return Entry(child.name, False, size, child.is_symlink())
+
+
+def _empty(folder: str, watch: Watch) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        for child in list(os.scandir(fd)):
+            with suppress(FileNotFoundError):
+                if child.is_dir(follow_symlinks=False):
+                    shutil.rmtree(child.name, dir_fd=fd)
+                else:
+                    os.unlink(child.name, dir_fd=fd)
+            watch.moved()
+    finally:
+        os.close(fd)
+
+
+def _sync(fd: int) -> None:
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", 0):  # macOS's fsync stops short
+        with suppress(OSError):
+            fcntl.fcntl(fd, full_sync)
+            return
+    os.fsync(fd)
+
+
+def _sync_entries(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _sync(fd)
+    except OSError as error:
+        # Some network and FUSE filesystems have no such thing as syncing a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(fd)
+
+
+def _fault(error: OSError, *, retry: bool = True, unclear: bool = False) -> Fault:
+    return Fault(
+        error.strerror or str(error),
+        _REMEDIES.get(error.errno or 0, "Check the disk and its mount."),
+        passing=retry and error.errno in _PASSING,
+        unclear=unclear,
+    )
+
+
+@contextmanager
+def _as_fault(*, retry: bool = True, unclear: bool = False) -> Iterator[None]:
+    # A failed fsync is never retried: the second one succeeds, having nothing to do.
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise _fault(error, retry=retry and not unclear, unclear=unclear) from error

@@ -1,0 +1,349 @@
+"""Files under one location, with deadlines and retries over any back end."""
+
+from __future__ import annotations
+
+import builtins
+
+# Exit hooks run last-in, first-out. Loaded now, this module stops its executors only
+# after our own hook has drained: cloud clients need them to refresh credentials.
+import concurrent.futures.thread  # noqa: F401
+import itertools
+import os
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from asyncckpt.errors import CommitUnknownError, StorageError, UsageError
+from asyncckpt.log import logger
+from asyncckpt.storage.backend import (
+    Backend,
+    Content,
+    Entry,
+    Fault,
+    NoSuchFile,
+    ShortRead,
+)
+from asyncckpt.storage.foreign import require
+from asyncckpt.storage.local import LocalBackend
+from asyncckpt.storage.location import Location
+from asyncckpt.storage.parallel import in_parallel
+from asyncckpt.storage.watch import Stalled, Watch
+
+Result = TypeVar("Result")
+
+_FEWEST_ATTEMPTS = 4
+_MOST_DISK_ATTEMPTS = 6
+_jitter = random.SystemRandom()  # the global generator belongs to the training run
+
+
+class Storage:
+    """Reads and writes the files under ``location``. Thread-safe; every call blocks.
+
+    Names are relative and separated by ``/``. ``timeout`` is the seconds that a call
+    may go without progress, and also how long passing faults are retried.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        timeout: float = 300.0,
+    ) -> None:
+        if not isinstance(storage_options, Mapping | None):
+            raise UsageError(
+                f"storage_options must be a dict, not {type(storage_options).__name__}."
+            )
+        if not timeout > 0:
+            raise UsageError(f"timeout must be above 0 seconds, not {timeout}.")
+        self.location = location
+        self.timeout = timeout
+        self._options = dict(storage_options or {})
+        self._open = partial(_open_backend, location, self._options)
+        self._backends = {os.getpid(): self._open()}
+        self._given_up: set[Watch] = set()
+        self._has_answered = False
+
+    def __deepcopy__(self, memo: object) -> Storage:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self._options:
+            raise UsageError(
+                "A checkpoint that was opened with storage_options cannot be pickled, "
+                "since they may hold credentials. Send its path instead."
+            )
+        return Storage, (self.location,)
+
+    @property
+    def concurrency(self) -> int:
+        """How many files to move at a time."""
+        return self._backend.concurrency
+
+    @property
+    def read_concurrency(self) -> int:
+        """How many ranges a load reads at a time."""
+        return self._backend.concurrency * self._backend.read_factor
+
+    @property
+    def copies(self) -> bool:
+        """Whether :meth:`copy_or_write` has a chance to copy."""
+        return self._backend.copies
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether a call that was given up may still touch its caller's memory."""
+        return any(watch.running for watch in self._given_up.copy())
+
+    def at(self, location: Location) -> Storage:
+        """Another place, reached with the same options."""
+        return Storage(location, self._options, timeout=self.timeout)
+
+    def write(self, name_for: Callable[[int], str], data: memoryview) -> str:
+        """Store a new file durably, straight from ``data``, and return its name.
+
+        Attempt number n, from 0, is called ``name_for(n)``: an upload that was given
+        up can wake later, and must not land on the file that replaced it.
+        """
+        data = _bytes_of(data)
+        retries = _Retries(self)
+        for attempt in itertools.count():
+            name = name_for(attempt)
+            file = self.location / name
+            try:
+                write = partial(self._backend.write, file, data)
+                self._attempt(write, retries.patience, lends_memory=True)
+                break
+            except Fault as fault:
+                retries.pause_or_raise(fault, f"write {file}")
+        return name
+
+    def copy_or_write(
+        self, source: str, name_for: Callable[[int], str], content: Content
+    ) -> tuple[str, bool]:
+        """Like ``write``, for bytes that the file ``source`` is believed to hold.
+
+        The store copies that file if it can prove that the copy holds ``content``.
+        Returns the new name, and whether it is a copy.
+        """
+        retries, spent = _Retries(self), 0
+        for last in (False, False, True):
+            file = self.location / name_for(spent)
+            copy = partial(self._backend.copy, self.location / source, file, content)
+            try:
+                self._attempt(copy, retries.patience, lends_memory=True)
+                return name_for(spent), True
+            except Fault as fault:
+                spent += fault.unclear
+                if last or not fault.passing or isinstance(fault, _Stall):
+                    logger.debug("Writing %s, as it was not copied: %s.", file, fault)
+                    break
+                retries.pause_or_raise(fault, f"copy to {file}")
+        return self.write(lambda retry: name_for(spent + retry), content.data), False
+
+    def sync_folder(self, folder: str) -> None:
+        """Make the entries of ``folder``, and the folders that lead to it, durable."""
+        place = self.location / folder
+        if not self._backend.visible_is_durable:
+            self._retry(f"sync {place}", partial(self._backend.sync_folder, place))
+
+    def commit(self, name: str, data: bytes) -> None:
+        """Store a small file atomically and durably.
+
+        Raises CommitUnknownError if it may have landed or may still land, and any
+        other StorageError only if it never will.
+        """
+        file = self.location / name
+        commit = partial(self._backend.commit, file, data)
+        retries = _Retries(self)
+        unclear = False
+        while True:
+            try:
+                return self._attempt(commit, retries.patience)
+            except Fault as fault:
+                unclear |= fault.unclear
+                if unclear and self._reads_back(file, data):
+                    return None
+                try:
+                    retries.pause_or_raise(fault, f"commit {file}")
+                except StorageError as error:
+                    if not unclear:
+                        raise
+                    raise CommitUnknownError(
+                        f"{error} The file may or may not have been stored."
+                    ) from error.__cause__
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        """Fill ``out`` with the file's bytes from ``offset`` on."""
+        file, out = self.location / name, _bytes_of(out)
+        if offset < 0 or out.readonly:
+            raise UsageError(f"Cannot read {file}: bad offset or read-only buffer.")
+        if out:
+            read = partial(self._backend.read_into, file, offset, out)
+            self._retry(f"read {file}", read, lends_memory=True)
+
+    def read(self, name: str, limit: int) -> bytes:
+        """Return the whole file, or ``limit + 1`` bytes of one that is too long."""
+        file = self.location / name
+        return self._retry(f"read {file}", partial(self._backend.read, file, limit + 1))
+
+    def list(self, folder: str = "") -> builtins.list[Entry]:
+        """Return the folder's children as of now, by name. An absent one has none."""
+        place = self.location / folder
+        entries: set[Entry] = set()
+        page = None
+        while True:
+            list_page = partial(self._backend.list, place, page)
+            found, page = self._retry(f"list {place}", list_page)
+            # Object stores allow keys such as "a//b", which no name of ours reaches.
+            entries.update(e for e in found if e.name not in ("", ".", ".."))
+            if not page:
+                return sorted(entries)
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete files, durably. It is fine if they are absent."""
+        files = [self.location / name for name in names]
+        size = self._backend.delete_batch
+
+        def delete_batch(start: int) -> None:
+            batch = files[start : start + size]
+            what = f"delete {batch[0]}" + (" and others" if batch[1:] else "")
+            self._retry(what, partial(self._backend.delete, batch))
+
+        in_parallel(delete_batch, range(0, len(files), size), self.concurrency)
+
+    def remove_folder(self, folder: str) -> None:
+        """Delete a folder and all that is in it. Links are not followed."""
+        if not folder:
+            raise UsageError(f"Name a folder inside {self.location} to remove.")
+        place = self.location / folder
+        self._retry(f"remove {place}", partial(self._backend.remove_folder, place))
+
+    def close(self) -> None:
+        """Drop idle connections. A later call opens new ones."""
+        self._backend.close()
+
+    @property
+    def _backend(self) -> Backend:
+        # A forked child must neither use nor finalize its parent's connections.
+        pid = os.getpid()
+        if pid not in self._backends:
+            self._backends[pid] = self._open()
+        return self._backends[pid]
+
+    def _retry(
+        self, what: str, call: Callable[[Watch], Result], *, lends_memory: bool = False
+    ) -> Result:
+        retries = _Retries(self)
+        while True:
+            try:
+                return self._attempt(call, retries.patience, lends_memory=lends_memory)
+            except Fault as fault:
+                retries.pause_or_raise(fault, what)
+
+    def _attempt(
+        self,
+        call: Callable[[Watch], Result],
+        patience: float,
+        *,
+        lends_memory: bool = False,
+    ) -> Result:
+        watch = Watch(patience)
+        try:
+            result = watch.run(call)
+        except Stalled:
+            raise _Stall(
+                f"nothing moved for {patience:g} s",
+                "Check the store and the way to it, or raise timeout.",
+                passing=patience < self.timeout,
+                unclear=True,
+            ) from None
+        except (NoSuchFile, ShortRead):
+            self._has_answered = True
+            raise
+        finally:
+            if lends_memory and watch.running:
+                self._given_up.add(watch)
+        self._has_answered = True
+        return result
+
+    def _reads_back(self, file: Location, data: bytes) -> bool:
+        if self._backend.visible_is_durable:
+            read = partial(self._backend.read, file, len(data) + 1)
+            with suppress(Fault, StorageError):
+                return self._attempt(read, _Retries(self).patience) == data
+        return False
+
+
+class _Stall(Fault):
+    """An attempt that ran into its deadline."""
+
+
+class _Retries:
+    """Decides, for one call, whether and when to try again."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._failures = 0
+        self._deadline = 0.0
+        # A silent connection is usually just dead. Replace it early, once; the next
+        # one gets the whole timeout.
+        self.patience = storage.timeout
+        if storage._backend.interruptible:
+            self.patience = min(storage.timeout / 4, 30.0)
+
+    def pause_or_raise(self, fault: Fault, what: str) -> None:
+        storage = self._storage
+        fault.__context__ = None  # a client library's error may quote credentials
+        self._failures += 1
+        if self._failures == 1:
+            self._deadline = time.monotonic() + storage.timeout
+        if isinstance(fault, _Stall):
+            self.patience = storage.timeout
+        if not fault.passing or self._exhausted(fault):
+            count = f" ({self._failures} attempts)" if self._failures > 1 else ""
+            raise StorageError(
+                f"Cannot {what}: {fault}{count}. {fault.remedy}"
+            ) from fault.__cause__
+        log = logger.warning if self._failures == _FEWEST_ATTEMPTS else logger.debug
+        log("Cannot %s yet: %s. Trying again.", what, fault)
+        longest = min(0.05 * 2 ** min(self._failures, 8), storage.timeout / 10)
+        time.sleep(_jitter.uniform(longest / 2, longest))
+
+    def _exhausted(self, fault: Fault) -> bool:
+        if self._failures < _FEWEST_ATTEMPTS:
+            return False
+        if fault.unreached and not self._storage._has_answered:
+            return True  # more likely a wrong address than an outage
+        if self._storage.location.is_local and self._failures >= _MOST_DISK_ATTEMPTS:
+            return True
+        return time.monotonic() > self._deadline
+
+
+def _bytes_of(view: memoryview) -> memoryview:
+    view = memoryview(view)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _open_backend(location: Location, options: dict[str, Any]) -> Backend:
+    if location.is_local:
+        return LocalBackend(location)
+    # Imported here, since each brings in a client library that takes long to load.
+    if location.protocol == "s3":
+        require("s3fs", "An s3:// URL")
+        from asyncckpt.storage.s3 import S3Backend
+        from asyncckpt.storage.s3_signer import can_sign
+
+        if can_sign():
+            return S3Backend(location, options)
+    if location.protocol == "gs":
+        require("gcsfs", "A gs:// URL")
+        from asyncckpt.storage.gcs import GcsBackend
+
+        return GcsBackend(location, options)
+    from asyncckpt.storage.generic import GenericBackend
+
+    return GenericBackend(location, options)
