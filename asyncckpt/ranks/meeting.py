@@ -1,0 +1,260 @@
+"""One call that all ranks make.
+
+Rank 0 puts out an invitation with a fresh token, and the others join it. All further
+keys begin with that token, so nothing that an earlier incarnation of the job left in
+the store can be mistaken for ours. A meeting then goes in rounds: ranks hand in
+payloads, and all read one verdict. The first verdict to be written stands, so ranks
+cannot come to different conclusions.
+"""
+
+from __future__ import annotations
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from asyncckpt.errors import RankError, describe_error, rebuild_error
+from asyncckpt.log import logger
+from asyncckpt.ranks import calls
+from asyncckpt.ranks.calls import Call, Verdict
+from asyncckpt.ranks.minutes import Minutes
+from asyncckpt.ranks.peers import Peers
+
+_WARN_SECONDS = 30.0
+_CATCH_UP_SECONDS = 5.0
+_LINGER_SECONDS = 5.0
+_BEAT_SECONDS = 2.0
+_POLLS_A_SECOND = 4000  # of all ranks together
+
+
+@dataclass
+class Patience:
+    """Seconds to wait for ranks to arrive, and then for a sign of life."""
+
+    arrival: float
+    silence: float
+    until: float = float("inf")
+
+    def hurry(self, seconds: float) -> None:
+        """From any thread: wait at most this long for an absent or a silent rank."""
+        self.until = min(self.until, time.monotonic() + seconds)
+        self.silence = min(self.silence, max(seconds, 4 * _BEAT_SECONDS))
+
+
+def invitation_key(channel: str) -> str:
+    """This key is set while rank 0 waits for the others to arrive."""
+    return f"{channel}/invitation"
+
+
+class Meeting:
+    """Use it in a ``with``: an error inside reaches all ranks."""
+
+    def __init__(
+        self, peers: Peers, call: Call, patience: Patience, channel: str = "calls"
+    ) -> None:
+        self._peers = peers
+        self._call, self._patience = call, patience
+        self._invitation = invitation_key(channel)
+        self._minutes: Minutes | None = None  # a rank that is alone keeps none
+        self._present = peers.size
+        self.has_failed = False  # a verdict has told every rank so
+
+    @property
+    def rank(self) -> int:
+        return self._peers.rank
+
+    def __enter__(self) -> Meeting:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: object
+    ) -> None:
+        if error is not None:
+            self.fail(error)
+        with suppress(RankError):
+            self._leave()
+
+    def arrive(self) -> None:
+        """Wait until every rank has come for the same call."""
+        if self._peers.size == 1:
+            return
+        first = verdict = self._arrive(self._call, self._patience.arrival)
+        while self.rank in verdict.ahead:
+            # The others are failing a call that we are past. If they then make ours,
+            # all is well; else one slip would put every later call out of step.
+            self._leave()
+            call = msgspec.structs.replace(self._call, repeated=True)
+            verdict = self._arrive(call, min(_CATCH_UP_SECONDS, self._patience.arrival))
+        self._conclude(first if verdict.error else verdict)
+
+    def agree(
+        self, payload: Any, decide: Callable[[list[Any]], Any], schema: Any = Any
+    ) -> Any:
+        """Hand in ``payload``. Return what ``decide`` makes of them all, on rank 0."""
+        if not (minutes := self._minutes):
+            return decide([payload])
+        minutes.hand_in(payload)
+        for _ in self._until_silence(minutes):
+            if verdict := minutes.verdict():
+                return self._conclude(verdict)
+            if self.rank == 0 and (payloads := minutes.all_payloads(schema)):
+                with self.busy():
+                    result = decide(payloads)
+                return self._conclude(minutes.give(Verdict(result)))
+        return self._give_up(minutes, self._absent())
+
+    def announce(self, work: Callable[[], Any]) -> Any:
+        """Return what ``work`` returns on rank 0.
+
+        There it stands, even if another rank has given up waiting in the meantime.
+        """
+        if not (minutes := self._minutes):
+            return work()
+        if self.rank == 0:
+            with self.busy():
+                result = work()
+            with suppress(RankError):
+                minutes.round += not minutes.give(Verdict(result)).error
+            return result
+        for _ in self._until_silence(minutes):
+            if verdict := minutes.verdict():
+                return self._conclude(verdict)
+        return self._give_up(minutes, [0])
+
+    def check(self) -> None:
+        """Raise if another rank has failed this round already."""
+        if self._minutes and (verdict := self._minutes.verdict()) and verdict.error:
+            self._conclude(verdict)
+
+    def fail(self, error: BaseException) -> None:
+        """Make ``error`` the verdict of the first round that has none."""
+        name, message = describe_error(error)
+        refusal = Verdict(error=(name, f"On rank {self.rank}: {message}"))
+        with suppress(RankError):  # with the store gone, nobody is left to tell
+            while self._minutes and not self.has_failed:
+                self.has_failed = bool(self._minutes.give(refusal).error)
+                self._minutes.round += not self.has_failed
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Show signs of life during work that has deadlines of its own."""
+        minutes, done = self._minutes, threading.Event()
+
+        def beat() -> None:
+            assert minutes
+            with suppress(RankError):
+                while not done.wait(min(self._patience.silence / 8, _BEAT_SECONDS)):
+                    minutes.beat()
+
+        thread = threading.Thread(target=beat, name="asyncckpt-beat", daemon=True)
+        if minutes:
+            with suppress(RuntimeError):  # no thread to be had while Python exits
+                thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if thread.is_alive():
+                thread.join()
+
+    def _arrive(self, call: Call, seconds: float) -> Verdict:
+        self._present = self._peers.size
+        if self.rank == 0:
+            self._minutes = Minutes(self._peers, secrets.token_hex(8))
+            self._minutes.hand_in(call)
+            self._peers.board.put(self._invitation, self._minutes.token.encode())
+        try:
+            verdict = self._await_arrivals(call, seconds)
+        finally:
+            if self.rank == 0:
+                self._peers.board.delete(self._invitation)
+        if verdict.error and self._minutes:
+            self._present -= len(self._minutes.absent())
+        return verdict
+
+    def _await_arrivals(self, call: Call, seconds: float) -> Verdict:
+        start, warned = time.monotonic(), False
+        for waited in self._polling():
+            # Read first: rank 0 gives its verdict before it invites anew.
+            invited = self.rank and self._peers.board.peek(self._invitation)
+            minutes = self._minutes
+            if minutes and (verdict := minutes.verdict()):
+                return verdict
+            if invited and not (minutes and minutes.token == invited.decode()):
+                self._join(Minutes(self._peers, invited.decode()), call)
+            elif self.rank == 0 and minutes and (made := minutes.all_payloads(Call)):
+                return minutes.give(calls.compare(made))
+            if time.monotonic() > min(start + seconds, self._patience.until):
+                break
+            # A rank that has joined leaves it to rank 0: the list is long to fetch.
+            if waited > _WARN_SECONDS and not (warned or (self.rank and self._minutes)):
+                warned = True
+                logger.warning("%s", calls.still_waiting(call, self._absent(), waited))
+        verdict = calls.never_came(call, self._absent(), time.monotonic() - start)
+        return self._minutes.give(verdict) if self._minutes else verdict
+
+    def _join(self, minutes: Minutes, call: Call) -> None:
+        if minutes.verdict():  # it ended without us
+            self._minutes = None
+        else:
+            self._minutes = minutes
+            minutes.hand_in(call)
+
+    def _absent(self) -> list[int]:
+        """If no other rank is missing, then it is rank 0's word that is."""
+        return (self._minutes.absent() if self._minutes else []) or [0]
+
+    def _until_silence(self, minutes: Minutes) -> Iterator[float]:
+        """Yields for as long as some rank shows signs of life."""
+        patience = self._patience
+        seen, quiet, checked = None, 0.0, time.monotonic()
+        for waited in self._polling():
+            yield waited
+            elapsed = time.monotonic() - checked
+            if elapsed > min(patience.silence / 8, 1.0):
+                checked += elapsed
+                # A longer gap is our own, as when the whole job was suspended.
+                quiet += min(elapsed, _BEAT_SECONDS)
+                if seen != (seen := minutes.pulse()):
+                    quiet = 0.0
+                elif quiet > patience.silence:
+                    return
+
+    def _give_up(self, minutes: Minutes, silent: list[int]) -> Any:
+        verdict = calls.fell_silent(self._call, silent, self._patience.silence)
+        return self._conclude(minutes.give(verdict))
+
+    def _conclude(self, verdict: Verdict) -> Any:
+        if verdict.error:
+            self.has_failed = True
+            raise rebuild_error(*verdict.error)
+        assert self._minutes
+        self._minutes.round += 1
+        return verdict.result
+
+    def _leave(self) -> None:
+        minutes, self._minutes = self._minutes, None
+        if not minutes:
+            return
+        minutes.leave(self._present)
+        if self.rank == 0:
+            # The store may live in this process, and must outlast the others' reading.
+            for waited in self._polling():
+                if waited > _LINGER_SECONDS or minutes.have_all_left():
+                    break
+
+    def _polling(self) -> Iterator[float]:
+        """Yields the seconds waited. The pauses add a sixteenth to a long wait."""
+        # All ranks ask one store, and rank 0's requests must get through.
+        crowd = min(self._peers.size / _POLLS_A_SECOND, 1.0) if self.rank else 0.0
+        start = time.monotonic()
+        while True:
+            waited = time.monotonic() - start
+            yield waited
+            time.sleep(max(min(waited / 16, 0.25), crowd, 0.001))

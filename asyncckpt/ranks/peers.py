@@ -1,0 +1,138 @@
+"""The ranks that checkpoint together, and the c10d store that they share."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+from asyncckpt.errors import UsageError
+from asyncckpt.format import hashes
+from asyncckpt.ranks.board import Board
+
+_DEFAULT_TIMEOUT = 1800.0
+_LEAST_STORE_SECONDS = 10.0
+
+
+class Turn:
+    """A place in the order in which this process made its calls."""
+
+    def __init__(self, before: threading.Event | None) -> None:
+        self._before = before
+        self.over = threading.Event()
+
+    def __enter__(self) -> None:
+        if self._before:
+            self._before.wait()  # for an arrival, which has its own deadline
+
+    def __exit__(self, *error: object) -> None:
+        self.over.set()
+
+
+class Peers:
+    """``timeout`` is the process group's."""
+
+    def __init__(
+        self, rank: int, ranks: Sequence[int], board: Board | None, timeout: float
+    ) -> None:
+        self.rank = rank
+        self.ranks = tuple(ranks)  # global
+        self.size = len(self.ranks)
+        self.collective_timeout = timeout
+        self._board = board
+        self._last: threading.Event | None = None
+
+    @property
+    def board(self) -> Board:
+        assert self._board, "a rank that is alone has none"
+        return self._board
+
+    def take_turn(self) -> Turn:
+        """Saves to two paths must meet in the same order on every rank."""
+        turn = Turn(self._last if self.size > 1 else None)
+        self._last = turn.over
+        return turn
+
+
+_ALONE = Peers(0, [0], None, _DEFAULT_TIMEOUT)
+# Weak, so that destroy_process_group() frees the port for the next process group.
+_known: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Peers]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def check_group(process_group: object) -> None:
+    """A rank outside the group may build a checkpointer, but not use it."""
+    outside = process_group == dist.GroupMember.NON_GROUP_MEMBER
+    if not (outside or isinstance(process_group, dist.ProcessGroup | None)):
+        raise UsageError(
+            f"process_group must be a torch.distributed group, not {process_group!r}."
+        )
+
+
+def job_store() -> Any:
+    """Background work must hold this. If rank 0 hosts it, it dies with its last
+    reference, which would otherwise go at ``destroy_process_group()``."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    return None
+
+
+def find_peers(process_group: Any, timeout: float) -> Peers:
+    """Call this on the training thread. ``timeout`` bounds each store request."""
+    store = job_store()
+    if process_group is not None and process_group not in _groups():
+        raise UsageError(
+            "This rank is not in process_group, or the group has been destroyed. Only "
+            "its ranks may save and load, and only before destroy_process_group()."
+        )
+    if store is None:
+        return _ALONE
+    group = dist.group.WORLD if process_group is None else process_group
+    ranks = tuple(dist.get_process_group_ranks(group))
+    known, timeout = _known.setdefault(store, {}), max(timeout, _LEAST_STORE_SECONDS)
+    if ranks not in known:
+        board = _private_board(store, ranks, timeout) if len(ranks) > 1 else None
+        rank = ranks.index(dist.get_rank())
+        known[ranks] = Peers(rank, ranks, board, _timeout_of(group))
+    if len(ranks) > 1:
+        known[ranks].board.timeout = timeout
+    return known[ranks]
+
+
+def collectives_so_far() -> int:
+    """A clock that tells which of two ranks has come further in the same program."""
+    total = 0
+    for group in _groups():
+        with suppress(RuntimeError):  # not every back end counts
+            total += group._get_sequence_number_for_group()
+    return total
+
+
+def _groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def _private_board(store: Any, ranks: tuple[int, ...], timeout: float) -> Board:
+    """The shared client is locked for as long as the job itself waits on it."""
+    prefix = f"asyncckpt/{hashes.digest(repr(ranks).encode())[:12]}"
+    usual = store.timeout
+    store.set_timeout(timedelta(seconds=timeout))  # how long the clone tries to connect
+    try:
+        return Board(lambda: PrefixStore(prefix, store.clone()), timeout)
+    finally:
+        store.set_timeout(usual)
+
+
+def _timeout_of(group: Any) -> float:
+    seconds = []
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):
+            seconds.append(group._get_backend(device).options._timeout.total_seconds())
+    return float(min(seconds, default=_DEFAULT_TIMEOUT))
