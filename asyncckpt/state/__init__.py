@@ -1,0 +1,1 @@
+"""Live objects to pieces and back. The only place that knows the frameworks."""

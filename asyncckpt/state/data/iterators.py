@@ -1,0 +1,236 @@
+"""Makes torch's and torchdata's iterators, in the middle of an epoch if need be.
+
+The private attributes of their iterators are used here and nowhere else.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, dataloader
+
+from asyncckpt.errors import MismatchError
+from asyncckpt.state.data.schema import NO_CARRY, Carry, Workers
+from asyncckpt.state.data.workers import Recorder, Report
+
+# Where torchdata keeps the states of the user's own dataset and sampler.
+_USER_STATES = (
+    "dataset_state",
+    "dataset_iter_state",
+    "sampler_state",
+    "_index_sampler_state",
+)
+_REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def _torchdata(loader: Any) -> Any:
+    """Return torchdata's module if ``loader`` is one of its stateful loaders."""
+    module = sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader")
+    return module if module and isinstance(loader, module.StatefulDataLoader) else None
+
+
+def supports(loader: Any) -> bool:
+    """Say whether `build` makes the iterator that ``iter(loader)`` would."""
+    module = _torchdata(loader)
+    known = module.StatefulDataLoader if module else DataLoader
+    return all(
+        getattr(type(loader), name, None) is getattr(known, name)
+        for name in ("__iter__", "_get_iterator")
+    )
+
+
+def _is_early(loader: Any) -> bool:
+    """torchdata opens the first epoch when asked for its state, as `prepare` does."""
+    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
+
+
+def has_idle_workers(loader: Any) -> bool:
+    alive = loader.persistent_workers and loader._iterator is not None
+    return bool(alive and not _is_early(loader))
+
+
+def seed(iterator: Any) -> int:
+    return int(iterator._base_seed)
+
+
+def progress(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def worker_states(iterator: Any) -> Workers:
+    return getattr(iterator, "drawn", {})
+
+
+def is_native(iterator: Any) -> bool:
+    """Say whether a dataset or sampler keeps a state that only torchdata can reach."""
+
+    def holds(state: Any) -> bool:
+        return isinstance(state, dict) and any(
+            value is not None if key in _USER_STATES else holds(value)
+            for key, value in state.items()
+        )
+
+    return hasattr(iterator, "state_dict") and holds(iterator.state_dict())
+
+
+def native_state(iterator: Any) -> Any:
+    state = iterator.state_dict()
+    if not iterator._num_workers:
+        return copy.deepcopy(state)  # it may hold the dataset's live lists
+    for worker, fetcher in _fetchers(state):
+        if worker in getattr(iterator, "retired", ()):
+            fetcher["fetcher_ended"] = True
+    return state
+
+
+def _fetchers(state: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the state of each worker's reader of an iterable dataset."""
+    for worker in state["_snapshot"]["_worker_snapshots"].values():
+        if worker and worker.get("fetcher_state"):
+            yield worker["worker_id"], worker["fetcher_state"]
+
+
+def carry(loader: Any) -> Carry:
+    """Return what ``loader`` would take into an epoch that began now."""
+    iterator = loader._iterator
+    if iterator is None:
+        return NO_CARRY
+    if _is_early(loader):
+        return Carry(seed=seed(iterator), workers={}, native=None)
+    survives = loader.persistent_workers or not loader.num_workers
+    keep = survives and is_native(iterator) and iterator._finished
+    native = native_state(iterator) if keep else None
+    if not loader.persistent_workers:
+        return Carry(seed=None, workers={}, native=native)
+    drawn = getattr(iterator, "drawn", None)
+    return Carry(seed=seed(iterator), workers=drawn, native=native)
+
+
+def stop(iterator: Any) -> None:
+    if iterator is not None and iterator._num_workers:
+        iterator._shutdown_workers()
+
+
+def build(
+    loader: Any,
+    *,
+    draw: bool,
+    seed: int | None,
+    workers: Workers,
+    native: Any = None,
+    skip: int = 0,
+) -> Any:
+    """Make a new iterator over ``loader``, as ``iter`` would.
+
+    Without ``draw`` it draws only what an epoch of persistent workers does. ``seed``
+    and ``workers`` replace the workers' random state. It starts from torchdata's
+    ``native`` state, or else ``skip`` batches into the sampler.
+    """
+    module, many = _torchdata(loader), loader.num_workers > 0
+    name = "MultiProcessing" if many else "SingleProcess"
+    if module:
+        kind = getattr(module, f"_Stateful{name}DataLoaderIter")
+        state = loader.next_iter_state if native is None else copy.deepcopy(native)
+        extra, loader.next_iter_state = [state], None
+        loader._initial_iter_for_state_dict = False
+    else:
+        kind, extra = getattr(dataloader, f"_{name}DataLoaderIter"), []
+    stop(loader._iterator)
+    loader._iterator = None
+
+    double = copy.copy(loader)
+    if many:
+        recorder = Recorder(loader.worker_init_fn, loader.collate_fn, workers)
+        double.worker_init_fn, double.collate_fn = recorder.start, recorder.collate
+    if not draw:
+        double.generator = torch.Generator(torch.get_default_device())
+        if many:  # a new iterator opens the sampler twice, a persistent one once
+            vars(double)["batch_sampler" if loader._auto_collation else "sampler"] = ()
+    iterator = object.__new__(_with_hooks(kind))
+    iterator.fixed_seed, iterator.drawn = seed, workers
+    iterator.sampler, iterator.to_skip = loader._index_sampler, skip
+    try:
+        if many and native is not None:
+            iterator.to_retire = [w for w, f in _fetchers(native) if f["fetcher_ended"]]
+        iterator.__init__(double, *extra)
+    except _REFUSALS as error:
+        if native is None:
+            raise
+        raise MismatchError(
+            f"The stateful loader refused its saved state ({error!r}). Build the "
+            'loader as it was at the save, or load with only=["model"].'
+        ) from error
+    if not many:
+        if isinstance(iterator._sampler_iter, islice):
+            # torchdata would skip later, and so shuffle under the wrong random state.
+            iterator._sampler_iter = iter(iterator.sampler)
+            deque(islice(iterator._sampler_iter, iterator._sampler_iter_yielded), 0)
+        iterator.skip()
+    if module or loader.persistent_workers:
+        loader._iterator = iterator
+    return iterator
+
+
+@functools.cache
+def _with_hooks(kind: Any) -> Any:
+    class Resumable(kind):  # type: ignore[misc]
+        fixed_seed: int | None
+        drawn: Workers
+        sampler: Any
+        to_skip: int
+        to_retire: Sequence[int] = ()
+        retired: Sequence[int] = ()
+
+        @property
+        def _base_seed(self) -> int | None:
+            return self.fixed_seed
+
+        @_base_seed.setter
+        def _base_seed(self, seed: int) -> None:
+            if self.fixed_seed is None:
+                self.fixed_seed = seed
+
+        def _reset(self, *args: Any, **kwargs: Any) -> None:
+            self._index_sampler = self.sampler
+            super()._reset(*args, **kwargs)
+            # torchdata would have a worker that had finished read its share again.
+            self.retired, self.to_retire = self.to_retire, ()
+            for worker in self.retired:
+                self._workers_status[worker] = False
+
+        def _shutdown_workers(self) -> None:
+            for worker in self.retired:  # or they would never be told to leave
+                self._workers_status[worker] = True
+            super()._shutdown_workers()
+
+        def _try_put_index(self) -> None:
+            if self.to_skip:
+                self.skip()
+            super()._try_put_index()
+
+        def skip(self) -> None:
+            count, self.to_skip = self.to_skip, 0
+            deque(islice(self._sampler_iter, count), 0)
+            self._num_yielded += count
+            if hasattr(self, "_sampler_iter_yielded"):
+                self._sampler_iter_yielded += count
+            if self._num_workers:  # each batch goes to the worker that it would have
+                turns = count % self._num_workers
+                deque(islice(self._worker_queue_idx_cycle, turns), 0)
+
+        def _next_data(self) -> Any:
+            data = super()._next_data()
+            if type(data) is not Report:
+                return data
+            self.drawn = {**self.drawn, data.worker: data.drawn}
+            return data.batch
+
+    Resumable.__name__ = kind.__name__  # it labels the loader in a profile
+    return Resumable

@@ -1,0 +1,139 @@
+"""Fits a saved position to a loader that cuts the data in another way."""
+
+from __future__ import annotations
+
+import torch
+
+from asyncckpt.state import rng
+from asyncckpt.state.data.schema import NO_CARRY, Place, Settings, Shape, Start
+from asyncckpt.state.data.settings import SHUFFLER
+
+_MAX_WORKERS = 1024  # a worker's seed is its loader's plus its number
+
+
+def refit(
+    place: Place, new: Shape, rank: int, *, has_shuffler: bool
+) -> tuple[Place, list[str]]:
+    """Return ``place`` for a loader of shape ``new``, and what the user should know.
+
+    ``has_shuffler`` says that the sampler is one that can be given a generator.
+    """
+    old, foreign = place["shape"], place["foreign"]
+    notes = _changes(old, new, begun=place["start"] is not None)
+    place = {**place, "shape": new, "foreign": False}
+    if not foreign and old == {**new, "samples": old["samples"]}:
+        return place, notes
+
+    start = place["start"]
+    if start and has_shuffler and SHUFFLER not in start["settings"]:
+        place["start"] = {**start, "settings": start["settings"] | _shuffler(start)}
+    # A dispatcher's dataset is read by rank 0 alone, in any world size.
+    keeps_state = (old["kind"], old["workers"]) == (new["kind"], new["workers"]) and (
+        not foreign or (old["dispatched"] and new["dispatched"])
+    )
+    if not keeps_state:
+        place["carry"] = {**NO_CARRY, "seed": place["carry"]["seed"]}
+    if foreign:
+        _give_to_rank(place, rank)
+    if place["taken"] == old["batches"]:
+        place.update({"ended": place["taken"] > 0, "start": None, "mark": None})
+    if place["ended"] or not place["taken"]:
+        return place, notes
+
+    before, after = _global_batches(old, new)
+    taken, repeated = divmod(place["taken"] * before, after)
+    mark = place["mark"]
+    if mark and mark["native"] is not None and keeps_state and new["kind"] != "map":
+        place["mark"] = {**mark, "rng": None, "settings": {}}
+        taken, repeated = max(taken, 1), 0
+    else:
+        place["mark"] = None
+    if before != after:
+        notes.append(
+            f"The global batch was {before} at the save and is now {after}. The epoch "
+            + (
+                f"goes on after its batch {taken}: {repeated} samples are seen again."
+                if repeated
+                else "goes on from the same sample."
+            )
+        )
+    place.update({"taken": taken, "recut": taken > 0})
+    if not taken:
+        place["start"] = None
+    return place, notes
+
+
+def _changes(old: Shape, new: Shape, *, begun: bool) -> list[str]:
+    notes = []
+    # Where ranks share out the data by themselves, the length follows the world size.
+    own_shares = new["split"] is None and old["world"] != new["world"]
+    if old["samples"] != new["samples"] and not own_shares:
+        notes.append(
+            f"The dataset's length was {old['samples']} at the save and is now "
+            f"{new['samples']}. The count of samples carries over, but they may not "
+            "be the same ones."
+        )
+    cuts = [(s["workers"], s["batch_size"], s["split"]) for s in (old, new)]
+    interleaved = new["kind"] == "stream" and max(old["workers"], new["workers"]) > 1
+    causes = {
+        "The loader's sampler has changed": old["sampler"] != new["sampler"],
+        "The dataset's workers take turns in another way": interleaved
+        and cuts[0] != cuts[1],
+        "The world size has changed, and neither accelerate nor a DistributedSampler "
+        "shares out the data": own_shares,
+    }
+    return notes + [
+        f"{cause}, so some samples of this epoch may be repeated or missed."
+        for cause, holds in causes.items()
+        if holds and begun
+    ]
+
+
+def _global_batches(old: Shape, new: Shape) -> tuple[int, int]:
+    """Return how many samples all ranks took in one step, then and now."""
+    # A loader that no one split, and whose length is unchanged, is the same on all.
+    replicated = new["samples"] is not None and old["samples"] == new["samples"]
+    before, after = (
+        shape["batch_size"] * (shape["split"] or (1 if replicated else shape["world"]))
+        for shape in (old, new)
+    )
+    return before, after
+
+
+def _give_to_rank(place: Place, rank: int) -> None:
+    """Keep the order that all ranks share, but not rank 0's own random draws."""
+    shape, start, carry = place["shape"], place["start"], place["carry"]
+    shared = shape["split"] is not None
+    if rank == 0 or (shared and shape["kind"] == "stream"):
+        return  # every rank reads the same stream, or rank 0 reads it for all
+
+    def common(settings: Settings) -> Settings:
+        return {
+            name: value
+            for name, value in settings.items()
+            if name.endswith((".epoch", ".iteration"))
+            or (shared and name.startswith(("sampler", "loader.", "front.")))
+        }
+
+    def own(seed: int | None) -> int | None:
+        return None if seed is None else (seed + rank * _MAX_WORKERS) % 2**63
+
+    place["settings"] = common(place["settings"])
+    place["carry"] = {**carry, "seed": own(carry["seed"])}
+    place["start"] = None
+    if start and shared:
+        settings, seed = common(start["settings"]), own(start["seed"])
+        place["start"] = Start(rng=start["rng"], settings=settings, seed=seed)
+
+
+def _shuffler(start: Start) -> Settings:
+    """Return the generator that a sampler without one made for this epoch."""
+    source = torch.Generator()
+    rng.unpack(source, start["rng"]["torch"])
+    first, second = (
+        int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source))
+        for _ in range(2)
+    )
+    # The workers' seed is drawn first, unless they were running already.
+    seed = second if first == start["seed"] else first
+    return {SHUFFLER: rng.pack(torch.Generator().manual_seed(seed))}

@@ -1,0 +1,112 @@
+"""What a checkpoint holds of each loader. Nothing here is changed once it is built."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypedDict
+
+import msgspec
+
+from asyncckpt.errors import DamagedCheckpointError
+from asyncckpt.state import rng
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Settings = dict[str, bytes | int]  # packed generators, seeds and epoch counters
+Workers = dict[int, dict[str, bytes]]  # by worker, the generators that it drew from
+
+
+class Shape(TypedDict):
+    """How a loader cuts its data."""
+
+    kind: Literal["map", "stream", "sequence", "opaque"]
+    sampler: str
+    samples: Count | None
+    batches: Count | None
+    batch_size: Size  # of the batches that one worker, or the process, reads
+    split: Size | None  # how many of those make a global batch, where known
+    world: Size
+    workers: Count
+    dispatched: bool
+    in_order: bool
+
+
+class Carry(TypedDict):
+    """What a loader takes from one epoch into the next, besides its generators."""
+
+    seed: Seed | None  # of workers that exist already, so that none is drawn
+    workers: Workers | None  # None: they were started without us
+    native: Any  # a stateful loader's own state
+
+
+class Mark(TypedDict):
+    """The moment before the first unconsumed batch was read."""
+
+    rng: dict[str, Any] | None
+    settings: Settings
+    workers: Workers
+    native: Any
+
+
+class Start(TypedDict):
+    """The moment at which an epoch was opened."""
+
+    rng: dict[str, Any]
+    settings: Settings
+    seed: Seed | None
+
+
+class Place(TypedDict):
+    """One loader's position."""
+
+    shape: Shape
+    epoch: Count
+    taken: Count  # batches of this epoch that were yielded
+    ended: bool  # the last batch was yielded, and the loader has read its end
+    held: bool  # a loop is in this epoch
+    foreign: bool  # this is rank 0's position in another world size
+    recut: bool  # the epoch began with other batches than the loader now makes
+    settings: Settings
+    carry: Carry
+    start: Start | None
+    mark: Mark | None
+
+
+class _State(TypedDict, total=False):
+    prepared: list[Place | None]  # by index among the accelerator's loaders
+    others: list[Place]  # in the order of first use
+
+
+NO_CARRY = Carry(seed=None, workers={}, native=None)
+
+
+def parse(state: object) -> tuple[list[Place | None], list[Place]]:
+    """Return the places of prepared and of other loaders, or raise."""
+    try:
+        known = msgspec.convert(state, _State, builtin_types=(bytes,))
+        prepared, others = known.get("prepared", []), known.get("others", [])
+        for place in filter(None, [*prepared, *others]):
+            _check(place)
+    except (RecursionError, ValueError) as error:
+        raise DamagedCheckpointError(
+            f"The checkpoint's data position is malformed: {error}. Load another "
+            'checkpoint, or the weights alone with only=["model"].'
+        ) from None
+    return prepared, others
+
+
+def _check(place: Place) -> None:
+    start, mark = place["start"], place["mark"]
+    if place["taken"] and not (start or place["ended"] or place["recut"]):
+        raise ValueError("an epoch was begun, but its start is missing")
+    groups: list[Any] = [place["settings"], *(place["carry"]["workers"] or {}).values()]
+    for moment in filter(None, (start, mark)):
+        groups.append(moment["settings"])
+        if moment["rng"] is not None:
+            rng.check(moment["rng"])
+    if mark:
+        groups += mark["workers"].values()
+    for group in groups:
+        for value in group.values():
+            if isinstance(value, bytes):
+                rng.check_packed(value)

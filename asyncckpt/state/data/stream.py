@@ -1,0 +1,200 @@
+"""One epoch of a loader's batches, below accelerate's look-ahead and dispatch."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from asyncckpt.log import logger
+from asyncckpt.state import rng
+from asyncckpt.state.data import iterators, settings
+from asyncckpt.state.data.loaders import View
+from asyncckpt.state.data.schema import Mark, Place, Start
+
+
+class Stream:
+    """Opens the epoch at ``place``, and knows how to come back to where it is."""
+
+    start: Start
+
+    def __init__(self, view: View, place: Place, *, restored: bool) -> None:
+        self._view, self._place, self._restored = view, place, restored
+        self._parts = view.parts()
+        self._kind = place["shape"]["kind"]
+        self._position = place["taken"] * view.group
+        self._marks: dict[int, Mark] = {}
+        self._ready: deque[Any] = deque()
+        self._native = False
+        self.carry = place["carry"]
+        self._now = self._moment() if place["taken"] else None
+        #: A resumed dispatcher gets the epoch's first batch again, to pad its last.
+        #: That also spares it an empty epoch, on which it fails, if a stream shrank.
+        self.repeats_first = bool(place["taken"]) and (
+            view.pads or (view.dispatched and view.replays)
+        )
+        if self._now and place["start"]:  # accelerate sets the epoch before `open`
+            settings.apply(self._parts, place["start"]["settings"])
+
+    def open(self) -> Stream:
+        base = self._view.base
+        if self._now is None:
+            if base is not None and not self._restored:
+                self.carry = iterators.carry(base)
+            self.start = self._moment()
+            self._source = self._from_beginning(self.start, rebuild=self._restored)
+        else:
+            self.start = self._place["start"] or self._moment()
+            try:
+                self._resume()
+            finally:
+                rng.restore(self._now["rng"], self._view.device)
+                # Other batches leave the loader's generators in another state.
+                if not self._place["recut"]:
+                    settings.apply(self._parts, self._now["settings"])
+        if base is not None:
+            self.start = {**self.start, "seed": iterators.seed(self._source)}
+            self._native = iterators.is_native(self._source)
+            self._offset = iterators.progress(self._source) - self._position
+        self._generators = settings.generators(self._parts)
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self._ready:
+            return self._ready.popleft()
+        view, position = self._view, self._position
+        if view.looks_ahead and position % view.group == 0:
+            self._marks.pop(position - 2 * view.group, None)
+            self._marks[position] = self._mark_here()
+        batch = next(self._source)
+        self._position += 1
+        return batch
+
+    def mark(self, taken: int) -> Mark | None:
+        """Return the moment before batch number ``taken`` was read, or is."""
+        if self._view.looks_ahead:
+            return self._marks.get(taken * self._view.group)
+        return self._mark_here()
+
+    def is_disturbed(self) -> bool:
+        """Say whether another loop has taken over the persistent workers."""
+        if self._view.base is None:
+            return False
+        return iterators.progress(self._source) != self._position + self._offset
+
+    def _moment(self) -> Start:
+        state = rng.capture(self._view.device)
+        return Start(rng=state, settings=settings.capture(self._parts), seed=None)
+
+    def _go_to(self, moment: Start | Mark) -> None:
+        if moment["rng"] is not None:
+            rng.restore(moment["rng"], self._view.device)
+        settings.apply(self._parts, moment["settings"])
+
+    def _mark_here(self) -> Mark:
+        mark = Mark(rng=None, settings={}, workers={}, native=None)
+        view = self._view
+        if view.base is None:
+            if _is_stateful(view.loader):
+                mark["native"] = view.loader.state_dict()
+            return mark
+        if self._native:
+            mark["native"] = iterators.native_state(self._source)
+        if view.base.num_workers:
+            mark["workers"] = iterators.worker_states(self._source)
+        elif view.looks_ahead:
+            mark["rng"] = rng.capture(view.device)
+            mark["settings"] = {n: rng.pack(g) for n, g in self._generators.items()}
+        return mark
+
+    def _from_beginning(self, start: Start, *, rebuild: bool) -> Any:
+        base, carry = self._view.base, self.carry
+        if base is None:
+            return iter(self._view.loader)
+        workers = carry["workers"] or {}
+        if rebuild and carry["native"] is not None:
+            # torchdata hands a finished epoch's state over through an iterator.
+            iterators.build(
+                base,
+                draw=False,
+                seed=carry["seed"],
+                workers=workers,
+                native=carry["native"],
+            )
+            self._go_to(start)
+            rebuild = False
+        if not rebuild and iterators.has_idle_workers(base):
+            return iter(base)
+        seed = carry["seed"] if start["seed"] is None else start["seed"]
+        draw = carry["seed"] is None
+        return iterators.build(base, draw=draw, seed=seed, workers=workers)
+
+    def _resume(self) -> None:
+        view, mark, count = self._view, self._place["mark"], self._position
+        native = mark["native"] if mark else None
+        head = view.group if self.repeats_first and view.reads else 0
+        self._go_to(self.start)
+        if self._kind == "sequence":
+            self._source = map(view.loader.__getitem__, range(count, len(view.loader)))
+        elif view.base is None and native is not None and _is_stateful(view.loader):
+            view.loader.load_state_dict(copy.deepcopy(native))
+            self._source = iter(view.loader)
+        elif view.reads and view.base is not None and (native or self._kind == "map"):
+            if head:
+                first = self._from_beginning(self.start, rebuild=True)
+                self._ready.extend(islice(first, head))
+                iterators.stop(first)
+                self._go_to(self.start)
+            self._source = iterators.build(
+                view.base,
+                draw=self.carry["seed"] is None,
+                seed=self.start["seed"],
+                workers=mark["workers"] if mark else {},
+                native=native,
+                skip=0 if native else count,
+            )
+        else:
+            self._source = self._from_beginning(self.start, rebuild=True)
+            if view.reads:
+                self._replay(count, head)
+        if view.looks_ahead and view.reads:
+            if mark:
+                self._go_to(mark)
+                self._marks[count] = mark
+            ahead = list(islice(self._source, view.group))
+            self._ready.extend(ahead)
+            self._position += len(ahead)
+
+    def _replay(self, count: int, keep: int) -> None:
+        """Read ``count`` batches again, the only way into a stream without a state."""
+        logger.info("Reading %d batches again to reach the saved position.", count)
+        first = list(islice(self._source, max(keep, 1)))
+        self._ready.extend(first[:keep])
+        early = rng.capture(self._view.device)
+        read = len(first) + sum(1 for _ in islice(self._source, count - len(first)))
+        if read < count:
+            logger.warning(
+                "The data ended after %d batches, before the saved position at %d. "
+                "It has changed since the save; this epoch is over.",
+                read,
+                count,
+            )
+            return
+        mark, late = self._place["mark"], rng.capture(self._view.device)
+        then = (mark and mark["rng"]) or (self._now and self._now["rng"]) or late
+        if shared := [n for n in late if early[n] != late[n] != then.get(n)]:
+            logger.warning(
+                "The dataset draws from the global %s generator as it goes, and so "
+                "does training, so the rest of this epoch may hold other samples than "
+                "it would have. Give the dataset its own generator, or use workers.",
+                " and ".join(shared),
+            )
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -1,0 +1,239 @@
+"""One loader's position as it moves, and the iterator that moves it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from torch.utils.data import RandomSampler
+
+from asyncckpt.errors import UsageError
+from asyncckpt.state.data import iterators, loaders, settings
+from asyncckpt.state.data.loaders import View
+from asyncckpt.state.data.refit import refit
+from asyncckpt.state.data.schema import NO_CARRY, Place
+from asyncckpt.state.data.stream import Stream
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+def _nobody() -> None:
+    return None
+
+
+class _Held:
+    """Does for a list what a weak reference would, had lists any."""
+
+    def __init__(self, thing: Any) -> None:
+        self._thing, self._unshared = thing, object()
+
+    def __call__(self) -> Any:
+        if sys.getrefcount(self._thing) <= sys.getrefcount(self._unshared):
+            self._thing = None
+        return self._thing
+
+
+def beginning(view: View, epoch: int = 0) -> Place:
+    """Return the position of a loader that has not been read."""
+    return Place(
+        shape=view.shape(),
+        epoch=epoch,
+        taken=0,
+        ended=False,
+        held=False,
+        foreign=False,
+        recut=False,
+        settings=settings.capture(view.parts()),
+        carry=NO_CARRY if view.base is None else iterators.carry(view.base),
+        start=None,
+        mark=None,
+    )
+
+
+class Track:
+    """A position. Between epochs it does not keep its loader alive."""
+
+    def __init__(self, place: Place, *, restored: bool) -> None:
+        self.place = place
+        #: The loader has yet to be brought to ``place``.
+        self.restored = restored
+        #: ``batches`` was called for it since the last load.
+        self.claimed = False
+        self.loader: Callable[[], Any] = _nobody
+        self.driver: Callable[[], object] = _nobody
+        self.origin: Place | None = None
+        self._read = False
+        self._open: tuple[View, Stream, Iterator[Any]] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self.place["held"] or self.driver() is not None
+
+    @property
+    def is_at_end(self) -> bool:
+        place = self.place
+        return place["ended"] or 0 < place["taken"] == place["shape"]["batches"]
+
+    def bind(self, loader: Any) -> list[str]:
+        """Take a loader for this position, and return notes for the user."""
+        self._read = False
+        try:
+            self.loader = weakref.ref(loader)
+        except TypeError:
+            self.loader = _Held(loader)
+        view = View(loader)
+        self.origin = beginning(view)
+        if not self.restored:
+            return []
+        # An epoch that the script has just set is newer than the saved one.
+        chosen = {
+            name: value
+            for name, value in self.origin["settings"].items()
+            if name.endswith(".epoch") and value
+        }
+        notes = self._fit(view)
+        settings.apply(view.parts(), chosen)
+        return notes
+
+    def move_to(self, place: Place) -> list[str]:
+        """Go to a loaded position, and return notes for the user."""
+        loader = self.loader()
+        self._close()
+        self.place, self.restored = place.copy(), True
+        self.claimed, self.driver = False, _nobody
+        return [] if loader is None else self._fit(View(loader))
+
+    def _fit(self, view: View) -> list[str]:
+        parts = view.parts()
+        shuffles = isinstance(parts.get("sampler0"), RandomSampler)
+        self.place, notes = refit(
+            self.place, view.shape(), loaders.rank(), has_shuffler=shuffles
+        )
+        settings.apply(parts, self.place["settings"])
+        return notes
+
+    def snapshot(self) -> Place:
+        place: Place = {**self.place, "held": self.is_held}
+        if (loader := self.loader()) is None:
+            return place
+        view = self._open[0] if self._open else View(loader)
+        place["settings"] = settings.capture(view.parts())
+        if self._open and not place["ended"]:
+            stream = self._open[1]
+            place["start"], place["carry"] = stream.start, stream.carry
+            place["mark"] = stream.mark(place["taken"])
+        elif view.base is not None and not self.restored:
+            place["carry"] = iterators.carry(view.base)
+        return place
+
+    def hand_to(self, driver: object) -> None:
+        """Let another loop go on with the epoch."""
+        self.driver = weakref.ref(driver)
+        self.place["held"] = False
+        if self._open and not self.place["ended"]:
+            view, stream, _ = self._open
+            if stream.is_disturbed():
+                self._suspend()
+            else:
+                view.enter()
+
+    def advance(self, loader: Any) -> Any:
+        """Return the next batch, or `_END` as the position enters the next epoch."""
+        try:
+            batch = next(self._open[2], _END) if self._open else self._begin(loader)
+        except BaseException:
+            self._suspend()  # accelerate's generator is dead, but the position is good
+            raise
+        place = self.place
+        if batch is _END or self._open is None:
+            self._open = None
+            place.update({"epoch": place["epoch"] + 1, "taken": 0, "ended": False})
+            place.update({"recut": False, "start": None, "mark": None})
+            if not self.restored:
+                place.update({"settings": {}, "carry": NO_CARRY})
+            return _END
+        place["taken"] += 1
+        if self._open[0].looks_ahead and loader.end_of_dataloader:
+            place["ended"] = True
+        return batch
+
+    def _begin(self, loader: Any) -> Any:
+        view, place = View(loader), self.place
+        shape = place["shape"] = view.shape()
+        taken, total = place["taken"], shape["batches"]
+        beyond = view.looks_ahead and total is not None and taken >= max(total, 1)
+        if place["ended"] or beyond:
+            view.count_epoch()
+            return _END
+        if isinstance(loader, Iterator) and self._read and self.restored:
+            raise UsageError(
+                "batches() cannot go back in an iterator that it has read from. Call "
+                "batches() with a new one, or pass a loader or a list."
+            )
+        self._read = True
+        view.set_epoch(place["epoch"])
+        stream = Stream(view, place.copy(), restored=self.restored)
+        batches: Iterator[Any]
+        if view.looks_ahead:
+            with view.reading(stream.open, resumed=taken > 0):
+                batches = iter(loader)
+                batch = next(batches, _END)
+            if stream.repeats_first:
+                batch = next(batches, _END)
+            elif batch is _END and taken:
+                view.count_epoch()  # accelerate does not count an empty one
+        else:
+            batches = stream.open()
+            batch = next(batches, _END)
+        self._open, self.restored = (view, stream, batches), False
+        place.update({"recut": False, "start": None, "mark": None})
+        return batch
+
+    def _suspend(self) -> None:
+        if self._open:
+            self.place = {**self.snapshot(), "held": False}
+            self.restored = True
+            self._close()
+
+    def _close(self) -> None:
+        if self._open:
+            self._open[0].leave()
+            self._open = None
+
+
+class Batches(Generic[T]):
+    """A loader's batches, from its saved position on."""
+
+    def __init__(self, track: Track, loader: Any, epochs: int | None) -> None:
+        self._track, self._loader, self._epochs = track, loader, epochs
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the batch last yielded; outside a loop, of the one to come."""
+        track = self._track
+        return track.place["epoch"] + (track.is_at_end and not track.is_held)
+
+    def __iter__(self) -> Batches[T]:
+        return self
+
+    def __next__(self) -> T:
+        track, epochs = self._track, self._epochs
+        if self._loader is None:
+            raise StopIteration
+        # A loop that was left at an epoch's last batch has finished that epoch.
+        left_over = False
+        if track.driver() is not self:
+            left_over = track.is_at_end and not track.place["held"]
+            track.hand_to(self)
+        while epochs is None or track.place["epoch"] < epochs:
+            batch: T = track.advance(self._loader)
+            if batch is not _END:
+                return batch
+            if epochs is None and not left_over:
+                break
+            left_over = False
+        self._loader, track.driver = None, _nobody
+        raise StopIteration

@@ -1,0 +1,129 @@
+"""What an export needs to know of a model, besides its weights.
+
+This runs on one rank, in the stall. So it reads no tensor and calls no ``state_dict``:
+under FSDP or ZeRO either can be a collective.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+from torch import nn
+
+from asyncckpt.format.description import Description
+from asyncckpt.state import describe_hub
+from asyncckpt.state.params import Param
+
+_SECRET_KEY = re.compile(
+    r"(^|_)(password|passwd|secret|credentials?|authorization|storage_options)($|_)"
+    r"|(^|_)(api|access|account|private)_?key($|_)"
+    r"|(^|(hf|hub|auth|access|api|session|sas|bearer)_)token$",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s?]*)(?:\?\S*)?")
+
+_known: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]]
+_known = WeakKeyDictionary()
+
+
+def describe(
+    model: nn.Module, component: str, params: Sequence[Param]
+) -> dict[str, Any]:
+    """Plain JSON values. It never fails: a save does not depend on it."""
+    try:
+        return _cached(model, len(component) + 1, params)
+    except Exception as error:
+        # Not the error's text, which may quote a config.
+        obstacle = f"reading its config raised {type(error).__name__} during the save"
+        return {"obstacle": obstacle}
+
+
+def _cached(model: Any, skip: int, params: Sequence[Param]) -> dict[str, Any]:
+    is_transformers = _is(model, "transformers.modeling_utils", "PreTrainedModel")
+    if _is(model, "peft.peft_model", "PeftModel") or (
+        is_transformers and getattr(model, "_hf_peft_config_loaded", False)
+    ):
+        read = describe_hub.peft_model
+    elif is_transformers:
+        read = describe_hub.transformers_model
+    elif _is(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        read = describe_hub.diffusers_model
+    else:
+        return {}
+    facts = (
+        [(param.name, param.aliases, param.frozen) for param in params],
+        repr(_contents(describe_hub.settings(model))),
+    )
+    known = _known.get(model)
+    if known is None or known[0] != facts:
+        named = {
+            name[skip:]: param
+            for param in params
+            for name in (param.name, *param.aliases)
+        }
+        known = _known[model] = facts, _stored(read(model, named))
+    return known[1]
+
+
+def _is(model: nn.Module, module: str, name: str) -> bool:
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def _contents(configs: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Nested configs as dicts. A config's own ``repr`` takes a millisecond or more."""
+    return {
+        key: _contents(vars(value), depth + 1)
+        if depth < 4 and hasattr(value, "to_dict") and hasattr(value, "__dict__")
+        else value
+        for key, value in configs.items()
+    }
+
+
+def _stored(description: Description) -> dict[str, Any]:
+    adapter = description.adapter
+    description = msgspec.structs.replace(
+        description,
+        config=_plain(description.config),
+        generation_config=_plain(description.generation_config),
+        adapter=adapter
+        and msgspec.structs.replace(adapter, config=_plain(adapter.config)),
+    )
+    # Through the manifest's own encoder, so that what it refuses cannot fail a commit.
+    stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(description))
+    msgspec.convert(stored, Description)
+    return stored
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """``value`` in JSON's types, without credentials."""
+    if depth > 32:
+        raise RecursionError
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, Mapping):
+        return {
+            str(key): _plain(item, depth + 1)
+            for key, item in value.items()
+            # A number is no secret: a classifier may have the label "password".
+            if not (isinstance(item, str | Mapping) and _SECRET_KEY.search(str(key)))
+        }
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"__float__": json.dumps(value)}  # as transformers writes it
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if hasattr(value, "tolist"):  # NumPy's numbers
+        return _plain(value.tolist(), depth + 1)
+    return _URL.sub(r"\1\2", _SECRET_TEXT.sub("", str(value)))

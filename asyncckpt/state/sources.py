@@ -1,0 +1,264 @@
+"""Finds and names the objects of an ``Accelerator`` or a mapping."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from asyncckpt.errors import UnsupportedStateError, UsageError
+from asyncckpt.state import ddp
+from asyncckpt.state.counters import AcceleratorCounters, EngineCounters
+from asyncckpt.state.models import engine_of, unwrap
+
+# Wrappers that only pass calls on to the object in this attribute.
+_INNER = {
+    "AcceleratedOptimizer": "optimizer",
+    "_FabricOptimizer": "optimizer",
+    "AcceleratedScheduler": "scheduler",
+}
+
+
+class Exactly(dict[str, Any]):
+    """A mapping to which a DeepSpeed engine's optimizer and counters are not added."""
+
+
+@dataclass
+class Member:
+    kind: str
+    obj: Any  # for a DeepSpeed engine's optimizer, the engine
+    pace: int = 1  # for a scheduler, how many steps it takes for each update
+
+
+@dataclass
+class Members:
+    """A source's objects as of now, each once, in the order in which they load."""
+
+    named: dict[str, Member] = field(default_factory=dict)
+    _seen: set[int] = field(default_factory=set)
+
+    def free_name(self, stem: str) -> str:
+        name, count = stem, 0
+        while any(f"{key}/".startswith(f"{name}/") for key in self.named):
+            count += 1
+            name = f"{stem}_{count}"
+        return name
+
+    def add(self, obj: Any, name: str | None = None, pace: int = 1) -> None:
+        obj = _unwrapped(obj)
+        engines = self.engines()
+        kind = _kind(obj)
+        identity = id(unwrap(obj) if kind == "model" else obj)
+        for engine in engines:
+            optimizers = (
+                engine.optimizer,
+                engine.basic_optimizer,
+                engine.client_optimizer,
+            )
+            if any(obj is optimizer for optimizer in optimizers):
+                kind, obj, identity = "optimizer", engine, id(engine.optimizer)
+                break
+        else:
+            _check_optimizer(obj)
+        if identity not in self._seen:
+            self._seen.add(identity)
+            self.named[name or self.free_name(kind)] = Member(kind, obj, pace)
+
+    def engines(self) -> list[Any]:
+        models = (
+            member.obj for member in self.named.values() if member.kind == "model"
+        )
+        return [engine for engine in map(engine_of, models) if engine is not None]
+
+    def is_accumulating(self) -> bool:
+        counters = (m.obj for m in self.named.values() if m.kind == "counters")
+        return any(counter.is_accumulating() for counter in counters)
+
+
+class Source:
+    """What a checkpointer was given. It is looked into anew at each call."""
+
+    def __init__(self, source: object) -> None:
+        accelerate = sys.modules.get("accelerate")
+        self.accelerator: Any = None
+        self._mapping: Mapping[str, Any] = {}
+        if accelerate and isinstance(source, accelerate.Accelerator):
+            self.accelerator = source
+        elif isinstance(source, Mapping) and source:
+            self._mapping = source
+            _check_mapping(source)
+        else:
+            what = (
+                "an empty mapping"
+                if isinstance(source, Mapping)
+                else type(source).__name__
+            )
+            raise UsageError(
+                f"The source must be an Accelerator or a mapping such as "
+                f"{{'model': model, 'optimizer': optimizer}}, not {what}."
+            )
+
+    @property
+    def project_dir(self) -> str | None:
+        return self.accelerator.project_dir if self.accelerator else None
+
+    @property
+    def loaders(self) -> list[Any]:
+        return self.accelerator._dataloaders if self.accelerator else []
+
+    @property
+    def device(self) -> torch.device:
+        """The device whose random numbers this rank draws."""
+        if self.accelerator and self.accelerator.device.type != "cpu":
+            device = torch.device(self.accelerator.device)
+            if device.type == "cuda" and device.index is None:
+                # Other threads have their own current device, which starts at 0.
+                return torch.device("cuda", torch.cuda.current_device())
+            return device
+        models = (
+            self.accelerator._models if self.accelerator else self._mapping.values()
+        )
+        for model in models:
+            if isinstance(model, nn.Module):
+                for param in model.parameters():
+                    if param.device.type not in ("cpu", "meta"):
+                        return param.device
+                    break
+        if torch.cuda.is_initialized():  # offloaded weights rest on the CPU
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def members(self) -> Members:
+        members = Members()
+        _check_mapping(self._mapping)
+        given = [*self._mapping.items(), *self._prepared()]
+        # Models first: an optimizer is known as an engine's only once that is found.
+        for name, obj in sorted(given, key=lambda item: _kind(item[1]) != "model"):
+            members.add(obj, name, _pace(obj))
+        for engine in () if isinstance(self._mapping, Exactly) else members.engines():
+            for obj in (engine.optimizer, engine.lr_scheduler):
+                if obj is not None:
+                    members.add(obj)
+            counters = Member("counters", EngineCounters(engine))
+            members.named[members.free_name("deepspeed")] = counters
+        if self.accelerator:
+            counters = Member("counters", AcceleratorCounters(self.accelerator))
+            members.named[members.free_name("accelerator")] = counters
+        return members
+
+    def check_process_group(self) -> None:
+        """Without one, each process would commit its part as a whole checkpoint."""
+        several = self.accelerator and self.accelerator.num_processes > 1
+        if several and not torch.distributed.is_initialized():
+            raise UsageError(
+                "The Accelerator has several processes, but no torch.distributed "
+                "process group. Save and load before accelerator.end_training()."
+            )
+
+    def count(self) -> int:
+        """How many objects it has so far."""
+        return len(self._mapping) + sum(1 for _ in self._prepared(scaler=False))
+
+    def _prepared(self, scaler: bool = True) -> Iterator[tuple[str | None, Any]]:
+        if (accelerator := self.accelerator) is None:
+            return
+        models = accelerator._models
+        if accelerator.distributed_type.name.startswith("MULTI_"):
+            models = map(ddp.with_wrapper, models)
+        for obj in (
+            *models,
+            *accelerator._optimizers,
+            *accelerator._schedulers,
+            *accelerator._custom_objects,
+            accelerator.scaler if scaler else None,
+        ):
+            if _unwrapped(obj) is not None:
+                yield None, obj
+
+
+def _unwrapped(obj: Any) -> Any:
+    for cls in type(obj).__mro__:
+        if cls.__name__ in _INNER and cls.__module__.startswith(
+            ("accelerate.", "lightning")
+        ):
+            return _unwrapped(getattr(obj, _INNER[cls.__name__]))
+    return obj
+
+
+def _kind(obj: Any) -> str:
+    if isinstance(obj, nn.Module):
+        return "object" if _speaks_for_itself(obj) else "model"
+    if isinstance(obj, torch.optim.Optimizer):
+        return "optimizer"
+    if isinstance(obj, torch.amp.GradScaler):
+        return "scaler"
+    if (
+        isinstance(obj, torch.optim.lr_scheduler.LRScheduler)
+        or type(obj).__module__ == "deepspeed.runtime.lr_schedules"
+    ):
+        return "scheduler"
+    return "object"
+
+
+def _speaks_for_itself(module: nn.Module) -> bool:
+    """A module that writes and reads its own ``state_dict``, and is in no framework."""
+    cls = type(module)
+    return (
+        cls.state_dict is not nn.Module.state_dict
+        and cls.load_state_dict is not nn.Module.load_state_dict
+        and unwrap(module) is module
+        and not hasattr(module, "_is_accelerate_prepared")
+        and not any(
+            hasattr(param, "placements") or hasattr(param, "ds_tensor")
+            for param in module.parameters()
+        )
+    )
+
+
+def _pace(obj: Any) -> int:
+    if type(obj).__name__ != "AcceleratedScheduler":
+        return 1
+    if obj.split_batches or not obj.step_with_optimizer:
+        return 1
+    return int(sys.modules["accelerate"].PartialState().num_processes)
+
+
+def _check_optimizer(obj: Any) -> None:
+    cls = type(obj)
+    if isinstance(obj, nn.Module):
+        return
+    if cls.__module__.startswith("deepspeed.") and hasattr(obj, "loss_scale"):
+        raise UnsupportedStateError(
+            f"A {cls.__name__} can be saved only with its engine. Add the engine that "
+            "deepspeed.initialize returned to the source."
+        )
+    if cls.__name__ == "ZeroRedundancyOptimizer":
+        raise UnsupportedStateError(
+            "asyncckpt cannot checkpoint a ZeroRedundancyOptimizer. Shard the "
+            "optimizer with FSDP or DeepSpeed ZeRO instead."
+        )
+
+
+def _check_mapping(mapping: Mapping[Any, Any]) -> None:
+    for name, obj in mapping.items():
+        if not isinstance(name, str) or not name:
+            raise UsageError(
+                f"The source's keys must be non-empty strings, not {name!r}."
+            )
+        methods = (getattr(obj, m, None) for m in ("state_dict", "load_state_dict"))
+        if not all(map(callable, methods)):
+            raise UsageError(
+                f"source[{name!r}] is a {type(obj).__name__}, with no state_dict and "
+                "load_state_dict. Wrap it in an object that has them, or pass plain "
+                "values as save(metadata=...)."
+            )
+    for name in mapping:
+        if inner := next((key for key in mapping if key.startswith(f"{name}/")), None):
+            raise UsageError(
+                f"The source's keys {name!r} and {inner!r} could give two tensors the "
+                "same name. Rename one."
+            )
