@@ -1,0 +1,144 @@
+"""Rank 0's part: it names the folder, checks the acknowledgements, and commits."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from math import prod
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from asyncckpt.errors import StorageError, UnsupportedStateError, UsageError, some
+from asyncckpt.format import hashes
+from asyncckpt.format.manifest import Attachment, Manifest
+from asyncckpt.format.names import Attempt
+from asyncckpt.format.pieces import Component, State, TensorInfo
+from asyncckpt.log import logger
+from asyncckpt.save.history import History
+from asyncckpt.save.shares import MODULUS, weigh
+from asyncckpt.save.upload import Uploaded
+from asyncckpt.storage import Storage
+from asyncckpt.storage.catalog import find_folders, newest_first, next_serial
+
+# A network filesystem may take a moment to show another node's files.
+_VISIBLE_SECONDS = 5.0
+
+
+class Ack(Struct, frozen=True):
+    """A rank's word that its files are durable. It does not grow with the tensors."""
+
+    files: Uploaded
+    attachments: list[Attachment] | None
+    nbytes: int
+    components: dict[str, Component]
+    own_digests: dict[str, str]
+    rules_digest: str
+    coverage: int
+    announced: list[TensorInfo]  # each tensor comes from one rank at most
+    stall: float
+    waited: float
+
+
+def name_attempt(storage: Storage, history: History, step: int) -> Attempt:
+    folders = find_folders(storage)
+    if any(not folder.name for folder in folders):
+        raise UsageError(
+            f"{storage.location} is a checkpoint, and nothing may be saved into one. "
+            "Give the run's folder as the path, and pass this one to load."
+        )
+    if history.lineage is None or history.starts_over_at(step):
+        if folders and any(newest_first(storage)):
+            logger.warning(
+                "%s holds checkpoints that this job did not resume from. It will never "
+                "delete them, and a later load() takes this job's newer ones.",
+                storage.location,
+            )
+        history.inherit(secrets.token_hex(4))
+    assert history.lineage
+    return Attempt(step, next_serial(folders), history.lineage, secrets.token_hex(4))
+
+
+def build_manifest(
+    attempt: Attempt,
+    metadata: bytes,
+    state: State,
+    listed: list[TensorInfo],
+    acks: list[Ack],
+) -> Manifest:
+    """``state`` and ``listed`` are rank 0's."""
+    if others := [
+        r for r, ack in enumerate(acks) if ack.rules_digest != acks[0].rules_digest
+    ]:
+        raise UnsupportedStateError(
+            f"The sharded or replicated tensors of rank {some(others)} differ from "
+            "rank 0's in their names, shapes or types, so nothing was saved. All ranks "
+            "must prepare the same objects and update the same parameters."
+        )
+    announced = [tensor for ack in acks for tensor in ack.announced]
+    expected = weigh((tensor, prod(tensor.shape)) for tensor in announced)
+    if sum(ack.coverage for ack in acks) % MODULUS != expected:
+        raise UnsupportedStateError(
+            "Some ranks have optimizer state for their part of a weight and others "
+            "have none, so nothing was saved. All must update the same parameters."
+        )
+    hooked = [ack.attachments for ack in acks if ack.attachments is not None]
+    return Manifest(
+        folder=attempt.folder,
+        step=attempt.step,
+        serial=attempt.serial,
+        lineage=attempt.lineage,
+        time=time.time(),
+        strategy=state.strategy,
+        tensor_parallel=state.tensor_parallel,
+        nbytes=sum(ack.nbytes for ack in acks),
+        block_bytes=hashes.BLOCK_BYTES,
+        metadata=Raw(metadata),
+        components=_components(acks),
+        indexes=[ack.files.index for ack in acks],
+        groups=state.groups,
+        tensors=listed + announced,
+        attachments=[file for files in hooked for file in files] if hooked else None,
+    )
+
+
+def check_visible(storage: Storage, folder: str, acks: list[Ack]) -> None:
+    """A rank's word is not enough: its disk may not be the one that rank 0 sees."""
+    deadline = time.monotonic() + min(_VISIBLE_SECONDS, storage.timeout)
+    while True:
+        sizes = {entry.name: entry.size for entry in storage.list(folder)}
+        wrong = {
+            name: rank
+            for rank, ack in enumerate(acks)
+            for name, size in (
+                *ack.files.sizes.items(),
+                (ack.files.index.name, ack.files.index.size),
+            )
+            if sizes.get(name) != size
+        }
+        if not wrong:
+            return
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.25)
+    raise StorageError(
+        f"Rank {some(dict.fromkeys(wrong.values()))} wrote {some(wrong, 3)} to "
+        f"{storage.location / folder}, but rank 0 does not find that there, or not at "
+        "its size, so nothing was committed. If each node has a private disk under "
+        "this path, save to a shared filesystem or a bucket instead."
+    )
+
+
+def _components(acks: list[Ack]) -> dict[str, Component]:
+    """Rank 0's, and those that only other ranks have."""
+    merged: dict[str, Component] = {}
+    for ack in acks:
+        for name, component in ack.components.items():
+            merged.setdefault(name, component)
+    return {
+        name: replace(
+            component,
+            differs_by_rank=len({ack.own_digests.get(name) for ack in acks}) > 1,
+        )
+        for name, component in merged.items()
+    }

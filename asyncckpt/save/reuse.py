@@ -1,0 +1,122 @@
+"""Stores a shard, as the store's own copy where the last checkpoint has its bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from asyncckpt.errors import CheckpointError
+from asyncckpt.format import hashes
+from asyncckpt.format.limits import MAX_JSON_BYTES, excess
+from asyncckpt.format.manifest import ShardFile
+from asyncckpt.format.names import index_name, is_rank_file, shard_name
+from asyncckpt.log import logger
+from asyncckpt.storage import Content, Storage, in_parallel
+
+_SMALLEST_BYTES = 1 << 20  # below it, writing costs no more than copying
+_MOST_MISSES = 3  # in one save, before any copy has worked
+_LONGEST_REST = 32
+
+
+@dataclass
+class Earlier:
+    """The shards that this rank last wrote or loaded.
+
+    All of it is only a hint, since each copy is checked against the buffer.
+    """
+
+    folder: str = ""
+    files: list[ShardFile] | None = None  # None until the folder's index is read
+    checksums: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict)
+    failures: int = 0  # saves in a row in which no copy worked
+    rest: int = 0  # saves still to go before the next try
+
+
+class _Files(Struct):
+    files: list[ShardFile]
+
+
+class ShardWriter:
+    """Serves one rank in one save. ``store`` is thread-safe."""
+
+    def __init__(
+        self, storage: Storage, folder: str, rank: int, earlier: Earlier
+    ) -> None:
+        self._storage, self._folder, self._rank = storage, folder, rank
+        self._earlier = earlier
+        self._copied: list[bool] = []
+        self._by_start: dict[str, ShardFile] = {}
+        if storage.copies and earlier.folder and not earlier.rest:
+            files = self._read_index() if earlier.files is None else earlier.files
+            self._by_start = {
+                file.hashes[0]: file
+                for file in files
+                if file.size >= _SMALLEST_BYTES and file.hashes
+                if is_rank_file(file.name)
+            }
+
+    def store(self, number: int, data: memoryview) -> ShardFile:
+        def name_for(retry: int) -> str:
+            return f"{self._folder}/{shard_name(self._rank, number, retry)}"
+
+        write = partial(self._storage.write, name_for, data)
+        hash_blocks = partial(hashes.block_digests, data, hashes.BLOCK_BYTES)
+        if twin := self._likely_twin(data):
+            digests = hash_blocks()
+            same = digests == twin.hashes
+            name = self._copy(twin, name_for, data) if same else write()
+        else:
+            both: list[Callable[[], Any]] = [write, hash_blocks]
+            threads = 2 if len(data) > hashes.BLOCK_BYTES else 1
+            name, digests = in_parallel(lambda call: call(), both, threads)
+        return ShardFile(name.rpartition("/")[2], len(data), digests)
+
+    def remember(self, files: list[ShardFile]) -> None:
+        """Note the new files as the next save's sources: retention takes the old."""
+        earlier = self._earlier
+        earlier.folder, earlier.files = self._folder, files
+        kept = earlier.checksums.keys() & {tuple(file.hashes) for file in files}
+        earlier.checksums = {key: earlier.checksums[key] for key in kept}
+        if any(self._copied):
+            earlier.failures = 0
+        elif self._copied:
+            earlier.rest = min(2**earlier.failures - 1, _LONGEST_REST)
+            earlier.failures += 1
+            if earlier.failures == 2 and self._rank == 0:
+                logger.warning(
+                    "%s made no copy that could be checked, so unchanged tensors are "
+                    "written again. The DEBUG log gives the reason.",
+                    self._storage.location,
+                )
+        elif earlier.rest:
+            earlier.rest -= 1
+
+    def _likely_twin(self, data: memoryview) -> ShardFile | None:
+        hopeless = len(self._copied) >= _MOST_MISSES and not any(self._copied)
+        if hopeless or not (self._by_start and self._storage.copies):
+            return None
+        return self._by_start.get(hashes.digest(data[: hashes.BLOCK_BYTES]))
+
+    def _copy(
+        self, twin: ShardFile, name_for: Callable[[int], str], data: memoryview
+    ) -> str:
+        checksums = self._earlier.checksums.setdefault(tuple(twin.hashes), {})
+        name, copied = self._storage.copy_or_write(
+            f"{self._earlier.folder}/{twin.name}", name_for, Content(data, checksums)
+        )
+        self._copied.append(copied)
+        return name
+
+    def _read_index(self) -> list[ShardFile]:
+        name = f"{self._earlier.folder}/{index_name(self._rank)}"
+        with suppress(CheckpointError, ValueError, RecursionError):
+            data = self._storage.read(name, MAX_JSON_BYTES)
+            if not excess(data):
+                return msgspec.json.decode(data, type=_Files).files
+        return []

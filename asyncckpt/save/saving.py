@@ -1,0 +1,173 @@
+"""One save in the background, from the filled buffer to the commit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+
+from asyncckpt.errors import (
+    CheckpointError,
+    CommitUnknownError,
+    RankError,
+    StorageError,
+)
+from asyncckpt.format.manifest import Manifest, encode_manifest
+from asyncckpt.format.names import MANIFEST, Attempt
+from asyncckpt.ranks import Meeting
+from asyncckpt.save.attachments import store_attachments
+from asyncckpt.save.commit import Ack, build_manifest, check_visible, name_attempt
+from asyncckpt.save.history import History
+from asyncckpt.save.prune import prune
+from asyncckpt.save.retention import Retention
+from asyncckpt.save.snapshot import Snapshot
+from asyncckpt.save.upload import own_digests, upload, withdraw
+from asyncckpt.storage import Storage
+from asyncckpt.storage.catalog import Folder, read_commit
+
+
+@dataclass
+class Request:
+    """What the training thread hands to the background."""
+
+    step: int
+    metadata: bytes
+    snapshot: Snapshot
+    scratch: str | None  # the folder that hooks wrote to
+    started: float  # when `save` was called, by the monotonic clock
+    waited: float  # seconds of the stall that went to the save before
+    stall: float
+
+
+class Committed(Struct, frozen=True):
+    """What every rank learns of a commit. The times are the slowest rank's."""
+
+    nbytes: int
+    metadata: bytes
+    stall: float
+    waited: float
+
+
+class Saving:
+    """Every rank goes through the same rounds of ``meeting``."""
+
+    def __init__(
+        self, meeting: Meeting, storage: Storage, history: History, request: Request
+    ) -> None:
+        self._meeting, self._storage = meeting, storage
+        self._history, self._request = history, request
+        self._manifest = b""  # on rank 0, once all ranks have acknowledged
+        self._rank_0_is_gone = False
+        self._written: list[str] = []
+        named = meeting.announce(partial(name_attempt, storage, history, request.step))
+        self.attempt: Attempt = msgspec.convert(named, Attempt, from_attributes=True)
+        self.durable_seconds = 0.0
+
+    def commit(self) -> Committed:
+        try:
+            with self._meeting.busy():
+                ack = self._write()
+        except BaseException as error:
+            self._meeting.fail(error)  # at once: the clean-up may be slow
+            withdraw(self._storage, self._written)
+            raise
+        try:
+            committed = self._agree(ack)
+        except CommitUnknownError:
+            self._history.spared.add(self.attempt.folder)
+            raise
+        except StorageError as error:
+            self._meeting.fail(error)
+            withdraw(self._storage, self._written)
+            raise
+        self._history.note_commit(self.attempt.step)
+        self.durable_seconds = time.monotonic() - self._request.started
+        return committed
+
+    def prune(self, retention: Retention, first: Callable[[], None]) -> None:
+        def work() -> None:
+            if retention.deletes:
+                first()
+                prune(self._storage, retention, self._history, self.attempt)
+
+        if not self._rank_0_is_gone:
+            with suppress(RankError):  # the commit stands, and the next one prunes
+                self._meeting.announce(work)
+
+    def _write(self) -> Ack:
+        request, storage, rank = self._request, self._storage, self._meeting.rank
+        snapshot, folder = request.snapshot, self.attempt.folder
+        earlier, go_on = self._history.earlier, self._meeting.check
+        files = upload(storage, folder, rank, snapshot, go_on, earlier, self._written)
+        snapshot.check()
+        several = len(snapshot.state.groups[0]) > 1
+        digests = own_digests(snapshot) if several else {}
+        snapshot.release(in_use=storage.abandoned)
+        attachments = None
+        if request.scratch:
+            attachments = store_attachments(storage, folder, rank, request.scratch)
+        shares = snapshot.plan.shares
+        return Ack(
+            files,
+            attachments,
+            snapshot.plan.tensor_bytes,
+            snapshot.state.components,
+            digests,
+            shares.rules_digest,
+            shares.coverage,
+            shares.announced,
+            request.stall + snapshot.stall,
+            request.waited,
+        )
+
+    def _agree(self, ack: Ack) -> Committed:
+        meeting, approved = self._meeting, None
+        try:
+            approved = meeting.agree(ack, self._approve, Ack)
+            name = f"{self.attempt.folder}/{MANIFEST}"
+            meeting.announce(partial(self._storage.commit, name, self._manifest))
+        except RankError as error:
+            # Rank 0 has our word, so it may have committed before it fell silent.
+            if meeting.rank and (manifest := self._find_manifest()):
+                self._rank_0_is_gone = True
+                return Committed(
+                    manifest.nbytes, bytes(manifest.metadata), ack.stall, ack.waited
+                )
+            # A verdict that came before the approval rules a commit out.
+            if approved is None and (meeting.has_failed or meeting.rank == 0):
+                raise
+            raise CommitUnknownError(
+                f"{error} Step {self.attempt.step} may or may not have been committed."
+            ) from None
+        return msgspec.convert(approved, Committed, from_attributes=True)
+
+    def _approve(self, acks: list[Ack]) -> Committed:
+        request, snapshot = self._request, self._request.snapshot
+        manifest = build_manifest(
+            self.attempt,
+            request.metadata,
+            snapshot.state,
+            snapshot.plan.shares.listed,
+            acks,
+        )
+        self._manifest = encode_manifest(manifest)
+        check_visible(self._storage, self.attempt.folder, acks)
+        stall, waited = max(a.stall for a in acks), max(a.waited for a in acks)
+        return Committed(manifest.nbytes, request.metadata, stall, waited)
+
+    def _find_manifest(self) -> Manifest | None:
+        folder = self.attempt.folder
+        with suppress(CheckpointError):
+            if commit := read_commit(
+                self._storage, Folder(folder, self.attempt.serial)
+            ):
+                self._storage.sync_folder(
+                    folder
+                )  # rank 0 may have died before it could
+                return commit.manifest
+        return None

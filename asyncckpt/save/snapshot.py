@@ -1,0 +1,221 @@
+"""Copies a rank's share into the host buffer. This is what stalls training."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from asyncckpt.errors import CheckpointError, UsageError, some
+from asyncckpt.format.dtypes import ITEMSIZE, torch_dtype
+from asyncckpt.format.pieces import State
+from asyncckpt.format.regions import strides_of
+from asyncckpt.memory import Buffer, pool
+from asyncckpt.save import buffers, cuda
+from asyncckpt.save.plan import Copy, Plan, make_plan
+
+_LAST_WAIT_SECONDS = 10.0
+
+_abandoned: list[Buffer] = []
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A look at the state makes a few objects per tensor, all gone when it ends.
+
+    They would set off full collections, each of which stalls for 0.1 s or more.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Planner:
+    """Keeps the last plan until the set of tensors changes."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._plan: Plan | None = None
+
+    def plan(self, state: State, rank: int) -> Plan:
+        forms = [
+            (s.shape, None if s.is_contiguous() else s.stride()) for s in state.sources
+        ]
+        key = rank, state.groups, forms, state.pieces, [s.device for s in state.sources]
+        if self._plan is None or key != self._key:
+            self._plan, self._key = (
+                make_plan(state.pieces, forms, state.groups, rank),
+                key,
+            )
+        return self._plan
+
+
+@dataclass
+class _Batch:
+    """The copies from one device that are made at one time."""
+
+    copies: list[Copy] = field(default_factory=list)
+    targets: list[Tensor] = field(default_factory=list)
+
+
+class Snapshot:
+    """Construct it on the training thread. The background then calls ``complete``,
+    reads ``buffer``, and calls ``check`` and ``release``."""
+
+    def __init__(self, state: State, plan: Plan) -> None:
+        self.state, self.plan = state, plan
+        self.stall = 0.0  # seconds that training lost after `save` had returned
+        self._copying: list[cuda.Copying] = []
+        self._deferred: list[tuple[list[Tensor], list[Tensor]]] = []
+        self._copy_lock = threading.Lock()
+        self._lock = threading.Lock()
+        self._changed: list[str] | None = None
+        self._versions = [tensor._version for _, tensor in state.watched]
+        self.lift_fence: Callable[[], None] | None = None
+        self._buffer: Buffer | None = buffers.acquire(
+            plan.buffer_bytes, len(state.groups[0])
+        )
+        try:
+            with torch.no_grad():
+                self._start()
+            if state.fence and state.watched:
+                self.lift_fence = state.fence(self._fence)
+        except BaseException:
+            self._deferred.clear()
+            with suppress(CheckpointError):  # a stuck GPU keeps the buffer
+                self.complete(_LAST_WAIT_SECONDS)
+            self.release()
+            raise
+        state.sources, state.fence = [], None
+
+    @property
+    def buffer(self) -> Buffer:
+        assert self._buffer is not None
+        return self._buffer
+
+    def complete(self, timeout: float) -> None:
+        """Block until the buffer holds everything."""
+        self._copy_deferred()
+        while self._copying:
+            self.stall += self._copying[-1].wait(timeout)
+            self._copying.pop()
+
+    def check(self) -> None:
+        """Raise if the state was seen to change ahead of the fence."""
+        if changed := self._compare_versions():
+            raise UsageError(
+                f"{some(changed, 3)} changed after save and before the optimizer's "
+                "next step, which overlap=True forbids, so nothing was saved. Call "
+                "wait() before such a change, or pass overlap=False."
+            )
+
+    def release(self, *, in_use: bool = False) -> None:
+        """Hand the buffer on, unless a request that was given up may still read it."""
+        with self._copy_lock:
+            self._deferred.clear()
+        self._compare_versions()
+        buffer, self._buffer = self._buffer, None
+        if buffer is None:
+            return
+        if self._copying:  # a GPU may yet write to it, so it must stay mapped
+            _abandoned.append(buffer)
+        elif in_use:
+            buffer.free()  # the request's own view keeps the memory until it ends
+        else:
+            pool.give_back(buffer)
+
+    def _start(self) -> None:
+        buffer, sources = self.buffer, self.state.sources
+        cuda.await_offloads(sources)  # first, so as not to wait for our own copies
+        if buffer.views is None or buffer.views[0] is not self.plan:
+            buffer.views = None
+            buffer.views = self.plan, _prepare(self.plan, buffer, sources)
+        for (device, fenced), batch in buffer.views[1].items():
+            views = _views(batch.copies, sources)
+            if fenced:  # a later `.data =` must not redirect the copy
+                views = [view.detach() for view in views]
+            if device.type == "cuda":
+                cuda.pin(buffer, device)
+                self._copying.append(
+                    cuda.Copying(device, batch.targets, views, beside=fenced)
+                )
+            elif fenced and device.type == "cpu":
+                self._deferred.append((batch.targets, views))
+            else:
+                torch._foreach_copy_(batch.targets, views)
+
+    def _fence(self) -> None:
+        """Runs on the training thread before each step of an optimizer."""
+        for copying in self._copying[:]:
+            copying.fence()
+        if self._deferred:
+            start = time.monotonic()
+            self._copy_deferred()
+            self.stall += time.monotonic() - start
+        self._compare_versions()
+
+    def _copy_deferred(self) -> None:
+        """Whichever thread comes first copies, so the fence depends on no other."""
+        with self._copy_lock, torch.no_grad():
+            while self._deferred:
+                torch._foreach_copy_(*self._deferred[-1])
+                self._deferred.pop()
+
+    def _compare_versions(self) -> list[str]:
+        """Only the first look counts: from the fence on, the state may change."""
+        with self._lock:
+            if self._changed is None:
+                pairs = zip(self.state.watched, self._versions, strict=True)
+                self._changed = [
+                    name for (name, t), seen in pairs if t._version != seen
+                ]
+                self.state.watched = []
+            return self._changed
+
+
+def _prepare(
+    plan: Plan, buffer: Buffer, sources: list[Tensor]
+) -> dict[tuple[torch.device, bool], _Batch]:
+    """Write the headers into ``buffer``, and make a view of it for each copy."""
+    for shard, start in plan.files:
+        buffer.bytes[start : start + len(shard.header)] = shard.header
+    typed = {
+        name: buffer.typed(torch_dtype(name)) for name in {c.dtype for c in plan.copies}
+    }
+    batches: dict[tuple[torch.device, bool], _Batch] = defaultdict(_Batch)
+    with torch.inference_mode(False):
+        for copy in plan.copies:
+            base = typed[copy.dtype]
+            at = base.storage_offset() + copy.to // ITEMSIZE[copy.dtype]
+            batch = batches[sources[copy.source].device, copy.fenced]
+            batch.copies.append(copy)
+            batch.targets.append(base.as_strided(copy.size, strides_of(copy.size), at))
+    # GPUs first, so that their copies run while the CPU makes its own.
+    return dict(
+        sorted(batches.items(), key=lambda item: (item[0][0].type == "cpu", item[0][1]))
+    )
+
+
+def _views(copies: list[Copy], sources: list[Tensor]) -> list[Tensor]:
+    views = []
+    for copy in copies:
+        view = sources[copy.source]
+        if copy.dtype == "uint8":
+            view = view.view(torch.uint8)
+        if copy.strides is not None:
+            view = view.as_strided(
+                copy.size, copy.strides, view.storage_offset() + copy.start
+            )
+        views.append(view)
+    return views
