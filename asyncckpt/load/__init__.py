@@ -1,0 +1,1 @@
+"""From a committed checkpoint to pieces, with every byte checked."""

@@ -1,0 +1,143 @@
+"""Committed checkpoints, for any Python process. Only ``read`` imports torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from asyncckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    some,
+    whole_number,
+)
+from asyncckpt.format.values import decode_metadata
+from asyncckpt.load import choice
+from asyncckpt.load.reader import Reader, require_room
+from asyncckpt.load.verify import verify
+from asyncckpt.log import logger
+from asyncckpt.storage import Location, Storage
+from asyncckpt.storage.catalog import Commit, Folder, damaged, map_commits
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint lies, and the name that it was saved under."""
+
+    storage: Storage
+    folder: Folder
+    saved_as: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A committed checkpoint. Get one from a save, a load or ``open_checkpoint``.
+
+    Its methods block, and involve no other rank.
+    """
+
+    step: int
+    path: str
+    """Its folder: a plain path when local, else a URL."""
+    metadata: dict[str, Any] = field(compare=False, repr=False)
+    nbytes: int
+    """The size of its tensors."""
+    world_size: int
+    """How many ranks saved it."""
+    metrics: dict[str, float] = field(compare=False, repr=False)
+    """The figures of the save or load that returned it, for ``accelerator.log``."""
+    notes: tuple[str, ...] = field(compare=False, repr=False)
+    """What the load that returned it passed over or could not carry over."""
+    _origin: Origin = field(compare=False, repr=False)
+
+    def names(self) -> list[str]:
+        """The names of its tensors. A tied one appears under each of its names."""
+        return list(self._reader.saved.tensors)
+
+    def read(self, name: str) -> Tensor:
+        """The whole tensor, checked, on the CPU."""
+        from asyncckpt.load.transfer import read_whole
+
+        reader = self._reader
+        if not isinstance(name, str) or name not in reader.saved.tensors:
+            alike = [other for other in self.names() if str(name) in other]
+            hint = f"Did you mean {some(alike, 3)}?" if alike else "See names()."
+            raise CheckpointNotFoundError(f"{self.path} has no tensor {name!r}. {hint}")
+        with reader.naming_damage():
+            tensor = reader.saved.tensors[name]
+            require_room(tensor.nbytes, name)
+            return read_whole(reader, [tensor])[0]
+
+    def verify(self) -> None:
+        """Read every byte anew. Raise ``DamagedCheckpointError`` if one is wrong."""
+        reader = reader_of(self)
+        with reader.naming_damage():
+            verify(reader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return reader_of(self)
+
+
+def reader_of(checkpoint: Checkpoint) -> Reader:
+    origin = checkpoint._origin
+    return Reader.open(origin.storage, origin.folder, origin.saved_as)
+
+
+def checkpoint_of(storage: Storage, commit: Commit) -> Checkpoint:
+    manifest = commit.manifest
+    try:
+        metadata = decode_metadata(manifest.metadata)
+    except DamagedCheckpointError as error:
+        raise damaged(storage, commit.folder, error) from None
+    return Checkpoint(
+        step=manifest.step,
+        path=str(storage.location / commit.folder.name),
+        metadata=metadata,
+        nbytes=manifest.nbytes,
+        world_size=manifest.world_size,
+        metrics={},
+        notes=(),
+        _origin=Origin(storage, commit.folder, manifest.folder),
+    )
+
+
+def list_checkpoints(
+    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> list[Checkpoint]:
+    """The committed checkpoints of a run, oldest commit first.
+
+    One whose manifest is damaged is left out, with a warning.
+    """
+    storage = Storage(Location.parse(path), storage_options)
+
+    def listed(commit: Commit) -> Checkpoint | None:
+        try:
+            return checkpoint_of(storage, commit)
+        except DamagedCheckpointError as error:
+            logger.warning("%s It is not listed.", error)
+            return None
+
+    return map_commits(storage, listed)
+
+
+def open_checkpoint(
+    path: str | os.PathLike[str],
+    step: int | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """The checkpoint at ``path``, or the run's newest, or that of ``step``."""
+    storage = Storage(Location.parse(path), storage_options)
+    if step is None:
+        return checkpoint_of(storage, next(choice.newest(storage)))
+    return checkpoint_of(storage, choice.of_step(storage, whole_number(step, "step")))

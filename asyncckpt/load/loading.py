@@ -1,0 +1,199 @@
+"""One load on all ranks: choose, check, vote, and only then change anything."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from asyncckpt.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    as_checkpoint_error,
+    printable,
+    some,
+)
+from asyncckpt.format.pieces import Want
+from asyncckpt.format.saved import Saved
+from asyncckpt.load.attachments import fetch_attachments
+from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
+from asyncckpt.load.reader import Reader, require_room
+from asyncckpt.load.staging import Staging, fresh_bytes
+from asyncckpt.log import logger
+from asyncckpt.ranks import Meeting
+from asyncckpt.storage import Storage
+from asyncckpt.storage.catalog import Commit, Folder
+
+_MOST_NOTES = 50
+
+
+class Target(Protocol):
+    """The live objects' side of a load."""
+
+    is_full: bool
+
+    @property
+    def wants(self) -> list[Want]: ...
+    @property
+    def notes(self) -> list[str]: ...
+    def prepare(self) -> None: ...
+    def begin(self) -> None: ...
+    def finish(self) -> None: ...
+
+
+@dataclass
+class Request:
+    storage: Storage
+    candidates: Iterator[Commit]  # only rank 0 draws on it
+    falls_back: bool
+    target_for: Callable[[Saved], Target]
+    hook: Callable[[str], None] | None  # is given the folder of the hooks' files
+    whole: bool  # no `only` was given
+    save_bytes: int
+
+
+@dataclass
+class Loaded:
+    checkpoint: Checkpoint
+    lineage: str
+    is_full: bool
+    notes: list[str]
+    nbytes: int  # that were restored
+
+
+class Loading:
+    """Every rank goes through the same rounds of ``meeting``."""
+
+    def __init__(self, meeting: Meeting, request: Request) -> None:
+        self._meeting, self._request = meeting, request
+        self._commit: Commit | None = None  # on rank 0
+        self._lineage: str | None = None  # the newest checkpoint's, on rank 0
+        self.damaged: dict[str, str] = {}  # the reason, by folder
+
+    def run(self) -> Loaded | None:
+        meeting = self._meeting
+        while picked := meeting.announce(self._pick):
+            name, saved_as, damage = picked
+            with ExitStack() as cleanup:
+                if not damage:
+                    try:
+                        with meeting.busy():
+                            apply = self._stage(Folder(name, 0), saved_as, cleanup)
+                    except DamagedCheckpointError as error:
+                        damage = str(error)
+                    except CheckpointError:
+                        raise
+                    except Exception as error:  # no proof of damage, so no fallback
+                        place = self._request.storage.location / name
+                        cause = as_checkpoint_error(error)
+                        raise type(cause)(
+                            f"Cannot load {place}, so nothing was changed. {cause}"
+                        ) from error
+                    damage = meeting.agree(
+                        damage, lambda votes: next(filter(None, votes), "")
+                    )
+                    if not damage:
+                        return apply()
+            self.damaged[name] = damage
+            if not (self._request.falls_back and name):
+                raise DamagedCheckpointError(damage)
+            if meeting.rank == 0:
+                logger.warning("%s Trying the one before it.", damage)
+        if self.damaged:
+            raise DamagedCheckpointError(
+                f"Every checkpoint in {self._request.storage.location} is damaged, so "
+                "nothing was loaded. Restore one from a copy, or choose another path "
+                "to start afresh.\n" + some(self.damaged.values(), 5, "\n")
+            )
+        return None
+
+    def _pick(self) -> tuple[str, str, str] | None:
+        self._commit = commit = next(self._request.candidates, None)
+        if commit is None:
+            return None
+        self._lineage = self._lineage or commit.lineage
+        if commit.lineage not in (None, self._lineage):
+            # Taking it would resume another job, and then prune that job's saves.
+            place = self._request.storage.location / commit.folder.name
+            raise DamagedCheckpointError(
+                f"Nothing was loaded. The newest checkpoint is damaged, and the one to "
+                f"fall back to, {place}, is another job's. If you want it, pass that "
+                "path to load.\n" + some(self.damaged.values(), 5, "\n")
+            )
+        if isinstance(commit.found, DamagedCheckpointError):
+            return commit.folder.name, "", str(commit.found)
+        return commit.folder.name, commit.manifest.folder, ""
+
+    def _stage(
+        self, folder: Folder, saved_as: str, cleanup: ExitStack
+    ) -> Callable[[], Loaded]:
+        """Changes nothing. Returns the function that does."""
+        request, meeting, storage = self._request, self._meeting, self._request.storage
+        if self._commit:
+            reader = Reader(storage, folder, self._commit.manifest)
+        else:
+            reader = Reader.open(storage, folder, saved_as)
+        manifest, scratch = reader.manifest, None
+        checkpoint = checkpoint_of(storage, Commit(folder, manifest))
+        with reader.naming_damage():
+            target = request.target_for(reader.saved)
+            require_room(
+                fresh_bytes(target.wants),
+                "The state that this job has no tensors for yet",
+            )
+            staging = Staging(reader, target.wants, request.save_bytes)
+            cleanup.callback(staging.release)
+            staging.check()
+            if request.hook and manifest.attachments is not None:
+                scratch = cleanup.enter_context(
+                    tempfile.TemporaryDirectory(prefix="asyncckpt-")
+                )
+                fetch_attachments(reader, meeting.rank, scratch)
+            elif request.hook:
+                target.notes.append(
+                    "The load hooks did not run, since no save hook had."
+                )
+            elif manifest.attachments and request.whole:
+                target.notes.append(
+                    "The files that save hooks wrote were not used. Register a load "
+                    "hook and pass run_hooks=True."
+                )
+            target.prepare()
+
+        def apply() -> Loaded:
+            with meeting.busy():
+                if request.hook and scratch:
+                    request.hook(scratch)
+                target.begin()
+                _apply(staging)
+            # What follows may run collectives, which a failed rank would never join.
+            meeting.agree(None, lambda _: None)
+            with meeting.busy():
+                target.finish()
+            notes = meeting.agree(target.notes, _merged)
+            passed_over = tuple(f"Passed over: {why}" for why in self.damaged.values())
+            nbytes = manifest.nbytes
+            if not request.whole:
+                tensors = {want.tensor.name: want.tensor for want in target.wants}
+                nbytes = sum(tensor.nbytes for tensor in tensors.values())
+            found = replace(checkpoint, notes=passed_over)
+            return Loaded(found, manifest.lineage, target.is_full, notes, nbytes)
+
+        return apply
+
+
+def _apply(staging: Staging) -> None:
+    try:
+        staging.apply()
+    except CheckpointError as error:  # only where it has to read a second time
+        raise CheckpointError(
+            f"The checkpoint passed its check, but reading it again failed: {error} "
+            "Part of the state has been overwritten, so load again before you train."
+        ) from error
+
+
+def _merged(notes: list[list[str]]) -> list[str]:
+    distinct = dict.fromkeys(note for of_rank in notes for note in of_rank)
+    return [printable(note) for note in list(distinct)[:_MOST_NOTES]]

@@ -1,0 +1,145 @@
+"""Reads a committed checkpoint's files. No byte leaves here unchecked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+
+from asyncckpt import room
+from asyncckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    HostMemoryError,
+)
+from asyncckpt.format import hashes
+from asyncckpt.format.manifest import (
+    Attachment,
+    Index,
+    Manifest,
+    ShardFile,
+    decode_index,
+)
+from asyncckpt.format.names import MANIFEST
+from asyncckpt.format.pieces import Want
+from asyncckpt.format.saved import Saved
+from asyncckpt.load.plan import Span, holders, plan_spans
+from asyncckpt.log import size_text
+from asyncckpt.storage import Entry, NoSuchFile, ShortRead, Storage, in_parallel
+from asyncckpt.storage.catalog import Folder, damaged, read_commit, rereading
+
+_REQUEST_BYTES = 32 << 20
+
+
+class Reader:
+    """Use it inside ``naming_damage``. It is thread-safe."""
+
+    def __init__(self, storage: Storage, folder: Folder, manifest: Manifest) -> None:
+        self.storage, self.folder, self.manifest = storage, folder, manifest
+        self._indexes: dict[int, Index] = {}
+        self.saved = Saved(manifest, self.index)
+
+    @classmethod
+    def open(cls, storage: Storage, folder: Folder, saved_as: str) -> Reader:
+        """Open the checkpoint that was seen in ``folder`` before, and no other."""
+        commit = read_commit(storage, folder)
+        if commit is None or commit.manifest.folder != saved_as:
+            raise _gone(storage, folder)
+        return cls(storage, folder, commit.manifest)
+
+    @contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """Tells proven damage from a checkpoint that was deleted under the reader."""
+        try:
+            yield
+        except (NoSuchFile, ShortRead) as error:
+            try:
+                self.storage.read(self.folder.file(MANIFEST), 0)
+            except NoSuchFile:
+                raise _gone(self.storage, self.folder) from None
+            raise damaged(self.storage, self.folder, error) from None
+        except DamagedCheckpointError as error:
+            raise damaged(self.storage, self.folder, error) from None
+
+    def index(self, rank: int) -> Index:
+        if rank not in self._indexes:
+            file = self.manifest.indexes[rank]
+            read = partial(self.storage.read, self.folder.file(file.name), file.size)
+            self._indexes[rank] = rereading(
+                lambda: decode_index(read(), self.manifest, rank)
+            )
+        return self._indexes[rank]
+
+    def fetch_indexes(self, ranks: Iterable[int]) -> None:
+        absent = sorted({rank for rank in ranks if rank not in self._indexes})
+        in_parallel(self.index, absent, self.storage.concurrency)
+
+    def plan(self, wants: Sequence[Want]) -> list[Span]:
+        held_by = [holders(self.manifest, want.tensor, want.region) for want in wants]
+        self.fetch_indexes(rank for ranks in held_by for rank, _ in ranks)
+        return plan_spans(self.saved, wants, held_by)
+
+    def check_sizes(self, files: Iterable[ShardFile | Attachment]) -> None:
+        """Each file must be there, with no byte too many, in real folders."""
+
+        @cache
+        def listing(folder: str) -> dict[str, Entry]:
+            if folder and self.storage.location.is_local:
+                above, _, name = folder.rpartition("/")
+                if (entry := listing(above).get(name)) and entry.is_link:
+                    raise DamagedCheckpointError(f"{folder} is a symbolic link")
+            place = self.folder.file(folder) if folder else self.folder.name
+            return {entry.name: entry for entry in self.storage.list(place)}
+
+        for file in files:
+            folder, _, name = file.name.rpartition("/")
+            entry = listing(folder).get(name)
+            if entry is None:
+                raise NoSuchFile(f"{file.name} is missing")
+            if entry.size != file.size:
+                self.storage.read(self.folder.file(file.name), 0)  # names a link as one
+                raise DamagedCheckpointError(
+                    f"{file.name} has {entry.size} bytes, and should have {file.size}"
+                )
+
+    def requests(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Cut a range of whole blocks into ranges that are read side by side."""
+        block = self.manifest.block_bytes
+        size = max(_REQUEST_BYTES // block, 1) * block
+        return ((at, min(at + size, stop)) for at in range(start, stop, size))
+
+    def read_blocks(
+        self, file: ShardFile | Attachment, start: int, out: memoryview
+    ) -> None:
+        rereading(partial(self._read_blocks, file, start, out))
+
+    def _read_blocks(
+        self, file: ShardFile | Attachment, start: int, out: memoryview
+    ) -> None:
+        block = self.manifest.block_bytes
+        self.storage.read_into(self.folder.file(file.name), start, out)
+        for number, digest in enumerate(
+            hashes.block_digests(out, block), start // block
+        ):
+            if digest != file.hashes[number]:
+                raise DamagedCheckpointError(
+                    f"{file.name} does not match its hash in bytes {number * block} "
+                    f"to {min((number + 1) * block, file.size)}"
+                )
+
+
+def require_room(nbytes: int, what: str) -> None:
+    """A checkpoint sets the size of new tensors, and filling them could be fatal."""
+    if nbytes > _REQUEST_BYTES and nbytes > (available := room.available()):
+        raise HostMemoryError(
+            f"{what} takes {size_text(nbytes)}, and only {size_text(available)} of "
+            "host memory is available. Raise the job's memory limit."
+        )
+
+
+def _gone(storage: Storage, folder: Folder) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"The checkpoint {storage.location / folder.name} is not there. Either it was "
+        "deleted or replaced meanwhile, or it lies on another node's private disk, and "
+        "must be moved to a shared filesystem or a bucket."
+    )

@@ -1,0 +1,72 @@
+"""Reads whole tensors through a window of memory that does not grow with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from asyncckpt.format.dtypes import ITEMSIZE, torch_dtype
+from asyncckpt.format.manifest import Manifest
+from asyncckpt.format.pieces import TensorInfo, Want
+from asyncckpt.format.regions import whole
+from asyncckpt.load import transfer
+from asyncckpt.load.reader import Reader
+from asyncckpt.memory import Buffer
+
+SMALLEST_WINDOW = 64 << 20
+_LARGEST_WINDOW = 1 << 30
+
+Stretch = tuple[int, int, int]  # a tensor's place in the list, and elements from and to
+
+
+def window_for(*manifests: Manifest) -> int:
+    """Each window may cost a spare hash block for each rank, so it grows with them."""
+    blocks = max(2 * m.world_size * m.block_bytes for m in manifests)
+    return min(max(blocks, SMALLEST_WINDOW), _LARGEST_WINDOW)
+
+
+def windows(
+    sizes: Iterable[tuple[int, int]], window_bytes: int
+) -> Iterator[list[Stretch]]:
+    """Cut tensors, each given as its elements and their size, into windows."""
+    window: list[Stretch] = []
+    room = window_bytes
+    for number, (numel, itemsize) in enumerate(sizes):
+        start = 0
+        while start < numel:
+            if room < itemsize:
+                yield window
+                window, room = [], window_bytes
+            stop = min(numel, start + room // itemsize)
+            window.append((number, start, stop))
+            room -= (stop - start) * itemsize
+            start = stop
+    if window:
+        yield window
+
+
+def size_of(*alike: TensorInfo) -> tuple[int, int]:
+    """What ``windows`` takes, for tensors of one shape that are read side by side."""
+    return prod(alike[0].shape), max(ITEMSIZE[tensor.dtype] for tensor in alike)
+
+
+def read_window(
+    reader: Reader, tensors: Sequence[TensorInfo], window: Sequence[Stretch]
+) -> list[Tensor]:
+    """The checked elements of each stretch, row-major, in a flat tensor."""
+    wants = []
+    for number, start, stop in window:
+        tensor = tensors[number]
+        data = torch.empty(stop - start, dtype=torch_dtype(tensor.dtype), device="cpu")
+        region = whole(tensor.shape).between(start, stop)
+        wants.append(Want(tensor, region, data, live=False))
+    with reader.naming_damage():
+        spans = reader.plan(wants)
+        buffer = Buffer(transfer.window_bytes(spans))
+        for batch in transfer.batches(spans, buffer):
+            transfer.fetch(reader, batch, buffer)
+            transfer.fill(batch, buffer, live=False)
+    return [want.data for want in wants]

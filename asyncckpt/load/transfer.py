@@ -1,0 +1,145 @@
+"""Carries checked bytes through a host buffer into tensors."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from asyncckpt.errors import DamagedCheckpointError, MismatchError
+from asyncckpt.format.dtypes import ITEMSIZE, carrier, torch_dtype
+from asyncckpt.format.manifest import ShardFile
+from asyncckpt.format.pieces import TensorInfo, Want
+from asyncckpt.format.regions import whole
+from asyncckpt.format.shards import page_ceiling
+from asyncckpt.load.plan import Span
+from asyncckpt.load.reader import Reader
+from asyncckpt.memory import Buffer
+from asyncckpt.storage import in_parallel
+
+WINDOW_BYTES = 256 << 20  # of buffer, where not everything is held at once
+
+
+def buffer_bytes(spans: Sequence[Span]) -> int:
+    return sum(page_ceiling(span.stop - span.start) for span in spans)
+
+
+def window_bytes(spans: Sequence[Span]) -> int:
+    largest = max((buffer_bytes([span]) for span in spans), default=0)
+    return min(buffer_bytes(spans), max(WINDOW_BYTES, largest))
+
+
+def batches(spans: Sequence[Span], buffer: Buffer) -> Iterator[list[Span]]:
+    batch: list[Span] = []
+    room = buffer.nbytes
+    for span in spans:
+        size = buffer_bytes([span])
+        if size > room:
+            yield batch
+            batch, room = [], buffer.nbytes
+        batch.append(span)
+        room -= size
+    yield batch
+
+
+def fetch(
+    reader: Reader,
+    spans: Sequence[Span],
+    buffer: Buffer,
+    arrived: Callable[[int], None] = lambda number: None,
+) -> None:
+    """``arrived`` hears of each span once it is checked, always on this thread."""
+    buffer.views = None  # a save must write its headers again
+    reads = [
+        (number, span.file, start, buffer.bytes[shift + start : shift + stop])
+        for number, (span, shift) in enumerate(_placed(spans))
+        for start, stop in reader.requests(span.start, span.stop)
+    ]
+    left = Counter(number for number, *_ in reads)
+    done: deque[int] = deque()
+    caller = threading.current_thread()
+
+    def tell() -> None:
+        while done:
+            left[number := done.popleft()] -= 1
+            if not left[number]:
+                arrived(number)
+
+    def read(request: tuple[int, ShardFile, int, memoryview]) -> None:
+        reader.read_blocks(*request[1:])
+        done.append(request[0])
+        if threading.current_thread() is caller:
+            tell()
+
+    in_parallel(read, reads, reader.storage.read_concurrency)
+    tell()
+
+
+def receive(reader: Reader, spans: Sequence[Span], buffer: Buffer) -> None:
+    """``fetch``, and fill the wants that are not live while the rest is on its way.
+
+    They are new memory, whose page faults take as long as the read. Only this thread
+    copies, since the CUDA stream and torch's modes belong to the thread.
+    """
+    placed = list(_placed(spans))
+    fetch(reader, spans, buffer, lambda n: _fill(*placed[n], buffer, live=False))
+
+
+def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
+    """Copy what ``fetch`` brought into the wants that are ``live``, or are not."""
+    for span, shift in _placed(spans):
+        _fill(span, shift, buffer, live=live)
+
+
+def read_whole(reader: Reader, tensors: Sequence[TensorInfo]) -> list[Tensor]:
+    """New tensors on the CPU. Small neighbours are cheaper read together."""
+    manifest, wants = reader.manifest, []
+    for tensor in tensors:
+        if reader.saved.is_bound_to_ranks(tensor):
+            raise MismatchError(
+                f"Each rank stored a {tensor.name} of its own, so there is no whole "
+                f"one. It loads only in the layout that saved it ({manifest.strategy} "
+                f"on {manifest.world_size} ranks)."
+            )
+        if tensor.nbytes > manifest.nbytes:
+            raise DamagedCheckpointError(
+                f"{tensor.name} is larger than all that it holds"
+            )
+        data = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
+        wants.append(Want(tensor, whole(tensor.shape), data, live=False))
+    spans = reader.plan(wants)
+    buffer = Buffer(window_bytes(spans))
+    for batch in batches(spans, buffer):
+        receive(reader, batch, buffer)
+    return [want.data for want in wants]
+
+
+def _fill(span: Span, shift: int, buffer: Buffer, *, live: bool) -> None:
+    typed = cache(lambda name: buffer.typed(torch_dtype(carrier(name))))
+    for copy in span.copies:
+        want, move = copy.want, copy.move
+        if want.live != live:
+            continue
+        name, data, size = want.tensor.dtype, want.data.detach(), move.size
+        if carrier(name) != name:
+            data = data.view(torch.uint8)
+        if 0 in move.live_strides:  # an expanded tensor has each element once
+            size = tuple(
+                n if s else 1 for n, s in zip(size, move.live_strides, strict=True)
+            )
+        at = data.storage_offset() + want.at + move.live_start
+        target = data.as_strided(size, move.live_strides, at)
+        at = typed(name).storage_offset() + (shift + copy.start) // ITEMSIZE[name]
+        target.copy_(typed(name).as_strided(size, move.stored_strides, at))
+
+
+def _placed(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
+    """Each span with what turns a byte in its file into a byte in the buffer."""
+    at = 0
+    for span in spans:
+        yield span, at - span.start
+        at += buffer_bytes([span])
