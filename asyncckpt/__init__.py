@@ -1,0 +1,74 @@
+"""Checkpoint distributed PyTorch training without stopping it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from asyncckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CommitUnknownError,
+    DamagedCheckpointError,
+    HostMemoryError,
+    MismatchError,
+    MissingDependencyError,
+    NewerFormatError,
+    RankError,
+    StorageError,
+    UnsupportedStateError,
+    UsageError,
+    WaitTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from asyncckpt.checkpointer import AsyncCheckpointer
+    from asyncckpt.format.best import Best
+    from asyncckpt.format.values import register_codec
+    from asyncckpt.load.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+    from asyncckpt.load.export import export
+    from asyncckpt.run.pending import PendingSave
+
+__all__ = [
+    "AsyncCheckpointer",
+    "Best",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointNotFoundError",
+    "CommitUnknownError",
+    "DamagedCheckpointError",
+    "HostMemoryError",
+    "MismatchError",
+    "MissingDependencyError",
+    "NewerFormatError",
+    "PendingSave",
+    "RankError",
+    "StorageError",
+    "UnsupportedStateError",
+    "UsageError",
+    "WaitTimeoutError",
+    "export",
+    "list_checkpoints",
+    "open_checkpoint",
+    "register_codec",
+]
+
+# Imported on first use, so that listing checkpoints does not wait for torch.
+_HOMES = {
+    "AsyncCheckpointer": "checkpointer",
+    "Best": "format.best",
+    "Checkpoint": "load.checkpoint",
+    "PendingSave": "run.pending",
+    "export": "load.export",
+    "list_checkpoints": "load.checkpoint",
+    "open_checkpoint": "load.checkpoint",
+    "register_codec": "format.values",
+}
+
+if not TYPE_CHECKING:  # or a checker would take any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'asyncckpt' has no attribute {name!r}")
+        return getattr(import_module(f"asyncckpt.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

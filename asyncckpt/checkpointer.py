@@ -1,0 +1,222 @@
+"""The public class. It only wires the other parts together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from asyncckpt.errors import UsageError, whole_number
+from asyncckpt.format.best import Best
+from asyncckpt.load.checkpoint import Checkpoint
+from asyncckpt.memory import pool
+from asyncckpt.run import loads, saves
+from asyncckpt.run.flight import refuse_inside_on_commit
+from asyncckpt.run.options import (
+    Options,
+    flag_of,
+    interval_of,
+    retention_of,
+    seconds_of,
+)
+from asyncckpt.run.pending import PendingSave
+from asyncckpt.run.run import Run, raise_first, run_at
+from asyncckpt.run.signals import signals_of
+from asyncckpt.save import buffers
+from asyncckpt.state.data import Batches
+from asyncckpt.state.sources import Source
+from asyncckpt.storage import Location
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from torch.distributed import ProcessGroup
+
+_T = TypeVar("_T")
+
+
+class AsyncCheckpointer:
+    """Saves a training job in the background, and resumes it.
+
+    An instance is only a handle. The save in flight, its error and the data position
+    belong to the process and the path, so ``AsyncCheckpointer(accelerator).save(step)``
+    is a complete use. Building one involves no other rank and no storage.
+
+    Args:
+        source: An ``Accelerator``, before or after ``prepare``; or a mapping of names
+            to modules, optimizers and other objects with a ``state_dict``.
+        path: The run's folder or fsspec URL. By default ``async-checkpoints`` in the
+            accelerator's ``project_dir``, or else in the working folder.
+        storage_options: For the fsspec filesystem, such as an endpoint or credentials.
+        process_group: The ranks that checkpoint together. By default, all.
+        keep_last: Keep this many of the newest checkpoints. A checkpoint stays if any
+            ``keep_`` option keeps it. Without any, nothing is deleted.
+        keep_every: Keep those whose step is a multiple of this.
+        keep_best: Keep the best by a number in ``metadata``.
+        every: How often ``maybe_save`` saves: in steps, or as a ``timedelta``.
+        preemption_signals: After one of these reaches any rank, ``maybe_save`` saves
+            on all, and ``preempted`` turns true.
+        overlap: Copy the state beside the next forward and backward pass. Until its
+            next step, nothing but the optimizer may change weights or moments.
+        timeout: Seconds that storage or another rank may go without progress.
+        arrival_timeout: Seconds for every rank to make the same call. By default 80%
+            of the process group's timeout.
+        run_hooks: Run the accelerator's ``save_state`` and ``load_state`` pre-hooks.
+        on_commit: Called with each new ``Checkpoint``, on rank 0, in the background.
+    """
+
+    def __init__(
+        self,
+        source: Accelerator | Mapping[str, Any],
+        path: str | os.PathLike[str] | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        process_group: ProcessGroup | None = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | None = None,
+        every: int | timedelta | None = None,
+        preemption_signals: Iterable[int | str] = (),
+        overlap: bool = False,
+        timeout: float = 300.0,
+        arrival_timeout: float | None = None,
+        run_hooks: bool = False,
+        on_commit: Callable[[Checkpoint], object] | None = None,
+    ) -> None:
+        self._source = Source(source)
+        self._options = Options(
+            storage_options,
+            process_group,
+            retention_of(keep_last, keep_every, keep_best),
+            interval_of(every),
+            signals_of(preemption_signals),
+            flag_of(overlap, "overlap"),
+            seconds_of(timeout, "timeout"),
+            None
+            if arrival_timeout is None
+            else seconds_of(arrival_timeout, "arrival_timeout"),
+            flag_of(run_hooks, "run_hooks"),
+            on_commit,
+        )
+        if path is None:  # not `checkpoints`, inside which accelerate deletes
+            path = os.path.join(self._source.project_dir or "", "async-checkpoints")
+        self._location = Location.parse(path)
+        self._run.storage(self._options)  # a missing extra shows now, not hours later
+        self._run.schedule.listen(self._options)
+        self._run.warm(self._source, self._options)
+
+    @property
+    def _run(self) -> Run:
+        # Looked up each time: a forked child must not wait for its parent's save.
+        return run_at(self._location)
+
+    @property
+    def path(self) -> str:
+        """The run's folder: an absolute path when local, else a URL."""
+        return str(self._location)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The figures of the latest commit or load, for ``accelerator.log``."""
+        return dict(self._run.metrics)
+
+    @property
+    def preempted(self) -> bool:
+        """Whether ``maybe_save`` has saved for a signal. It is equal on all ranks."""
+        return self._run.schedule.preempted
+
+    def save(
+        self, step: int, *, metadata: Mapping[str, Any] | None = None
+    ) -> PendingSave:
+        """Snapshot the state and return. Call it on every rank, between updates.
+
+        It first waits for the save before. If that failed and nobody has seen the
+        error, it starts this save and then raises that. Rank 0's ``metadata`` is kept.
+        """
+        return saves.start_save(self._run, self._source, self._options, step, metadata)
+
+    def maybe_save(
+        self, step: int, *, metadata: Mapping[str, Any] | None = None
+    ) -> PendingSave | None:
+        """Save if ``every`` is due or a signal came. Call it on all ranks, each step.
+
+        An ordinary step involves no other rank. Within an accumulation it does nothing.
+        """
+        run, source, options = self._run, self._source, self._options
+        if options.every is None and not options.signals:
+            raise UsageError(
+                "maybe_save would never save. Give the checkpointer every= or "
+                "preemption_signals=, or call save."
+            )
+        refuse_inside_on_commit()
+        step = whole_number(step, "step")
+        run.warm(source, options)
+        if source.members().is_accumulating() or not run.schedule.is_due(step, options):
+            return None
+        return self.save(step, metadata=metadata)
+
+    def load(
+        self,
+        which: int | str | os.PathLike[str] | Best | Checkpoint | None = None,
+        *,
+        only: Iterable[str] | None = None,
+        strict: bool = True,
+    ) -> Checkpoint | None:
+        """Restore a checkpoint. Call it on every rank, after ``prepare``. It blocks.
+
+        Nothing changes until all ranks have checked every byte that they need. It
+        returns ``None`` only if the run holds no committed checkpoint.
+
+        Args:
+            which: Nothing for the newest sound one; a step; ``"best"``, by
+                ``keep_best``, or a ``Best``; or the path of any run or checkpoint.
+            only: The objects to restore, such as ``["model"]``. By default, all.
+            strict: If false, load what fits and report the rest in ``notes``.
+        """
+        return loads.load(self._run, self._source, self._options, which, only, strict)
+
+    def batches(self, loader: Iterable[_T], epochs: int | None = None) -> Batches[_T]:
+        """The loader's batches from the saved position on. Saves record the position.
+
+        ``epochs`` is the run's total; ``None`` means the rest of the current epoch.
+        The result's ``epoch`` tells which one it is in.
+        """
+        self._run.warm(self._source, self._options)
+        return self._run.positions.batches(loader, epochs, self._source.loaders)
+
+    def wait(self) -> None:
+        """Block until the save in flight is committed and old ones are pruned.
+
+        It raises any error that nobody has seen yet. One rank alone may call it.
+        """
+        self._run.join()
+        raise_first(self._run.unseen_failures())
+
+    def close(self) -> None:
+        """``wait``, and give back the buffer, connections and signal handlers."""
+        self._release(hurried=False)
+        raise_first(self._run.unseen_failures())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: object
+    ) -> None:
+        if error is None:
+            self.close()
+        else:  # A save's error must not hide this one. It stays for later, or for exit.
+            self._release(hurried=not isinstance(error, SystemExit) or bool(error.code))
+
+    def _release(self, *, hurried: bool) -> None:
+        run, options = self._run, self._options
+        # Signals stay caught until the commit: a second one must not cut it short.
+        run.join(hurried=hurried)
+        if options.signals or options.every:
+            run.schedule.stop()
+        run.drop_fence()
+        run.storage(options).close()
+        run.flight, run.warmed_for = None, 0
+        run.history.is_closed = True
+        buffers.stop_warming()
+        pool.clear()

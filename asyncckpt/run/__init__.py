@@ -1,0 +1,1 @@
+"""What belongs to a process and a path, and so outlives any one checkpointer."""
