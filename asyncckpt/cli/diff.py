@@ -1,0 +1,130 @@
+"""``asyncckpt diff``."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from asyncckpt.cli.options import (
+    AsJson,
+    Only,
+    Place,
+    StorageOptions,
+    is_selected,
+    open_reader,
+    open_storage,
+    path_of,
+)
+from asyncckpt.cli.output import (
+    Column,
+    Exit,
+    count_text,
+    print_json,
+    print_table,
+    progress_bar,
+    say,
+)
+from asyncckpt.errors import UsageError, some
+from asyncckpt.load import choice
+from asyncckpt.load.reader import Reader
+
+if TYPE_CHECKING:
+    from asyncckpt.cli.compare import Difference
+
+_COLUMNS = (
+    Column("NAME", wraps=50),
+    Column("DIFFERENCE", wraps=20),
+    Column("MAX ABS", right=True),
+    Column("RELATIVE", right=True, spare=1),
+)
+
+
+def diff(
+    path: Place,
+    other: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[OTHER]", help="Another. Without it, the run's two newest."
+        ),
+    ] = None,
+    steps: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--step",
+            min=0,
+            metavar="N",
+            help="Twice: the two steps. Once: that step of both runs, or of one run "
+            "against its newest.",
+        ),
+    ] = None,
+    only: Only = None,
+    as_json: AsJson = False,
+    storage_options: StorageOptions = None,
+) -> Exit:
+    """Compare two checkpoints bit for bit, whatever layouts saved them."""
+    first, second = _pair(path, other, steps or [], storage_options)
+    with progress_bar("comparing") as progress:
+        from asyncckpt.cli.compare import compare
+
+        count, found = compare(first, second, lambda n: is_selected(n, only), progress)
+    if only and not count:
+        raise UsageError(
+            f"Nothing matches {some(only)}. The first checkpoint holds "
+            f"{some(first.manifest.components)}."
+        )
+    sides = [{"path": path_of(r), "step": r.manifest.step} for r in (first, second)]
+    if as_json:
+        differences = [_as_json(difference) for difference in found]
+        report = {"first": sides[0], "second": sides[1], "compared": count}
+        print_json(report | {"equal": not found, "differences": differences})
+    else:
+        for label, side in zip(("first: ", "second:"), sides, strict=True):
+            say(f"{label} step {side['step']}, {side['path']}")
+        say()
+        if found:
+            print_table(_COLUMNS, [_row(difference) for difference in found])
+            say()
+        verdict = f"{len(found):,} not equal" if found else "all equal, bit for bit"
+        say(f"Compared {count_text(count, 'name')}: {verdict}.")
+    return Exit.FOUND if found else Exit.FINE
+
+
+def _pair(
+    path: str, other: str | None, steps: list[int], options: str | None
+) -> tuple[Reader, Reader]:
+    if len(steps) > 2:
+        raise UsageError("Give --step twice at most.")
+    storage = open_storage(path, options)
+    if other is None and not steps:
+        commits = list(islice(choice.newest(storage), 2))
+        if len(commits) < 2:
+            raise UsageError(
+                f"{storage.location} holds one checkpoint. Give a second path."
+            )
+        second, first = (Reader(storage, c.folder, c.manifest) for c in commits)
+        return first, second
+    first = open_reader(storage, steps[0] if steps else None)
+    if other is None:
+        return first, open_reader(storage, steps[1] if steps[1:] else None)
+    return first, open_reader(
+        open_storage(other, options), steps[-1] if steps else None
+    )
+
+
+def _as_json(difference: Difference) -> dict[str, Any]:
+    return {
+        key: str(value)
+        if isinstance(value, float) and not math.isfinite(value)
+        else value
+        for key, value in asdict(difference).items()
+    }
+
+
+def _row(difference: Difference) -> list[Any]:
+    figures = (difference.max_abs, difference.relative)
+    texts = (None if figure is None else f"{figure:.2e}" for figure in figures)
+    return [difference.name, difference.detail, *texts]

@@ -1,0 +1,91 @@
+"""``asyncckpt export``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from asyncckpt.cli.options import (
+    AsJson,
+    Place,
+    Step,
+    StorageOptions,
+    open_reader,
+    open_storage,
+    parse_options,
+)
+from asyncckpt.cli.output import (
+    Column,
+    Exit,
+    print_json,
+    print_table,
+    progress_bar,
+    say,
+)
+from asyncckpt.load.checkpoint import checkpoint_of
+from asyncckpt.log import size_text
+from asyncckpt.storage import Location
+from asyncckpt.storage.catalog import Commit
+
+_COLUMNS = (Column("FILE", wraps=20), Column("SIZE", right=True))
+
+
+def export(
+    path: Place,
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="Where to write: folder or URL.")
+    ],
+    step: Step = None,
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help="The model's name in the checkpoint.")
+    ] = "model",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="bfloat16, float16, float32 or float64. By default, what it ran in.",
+        ),
+    ] = None,
+    max_shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="Split larger weights into shards.")
+    ] = "5GB",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a model that is already there.")
+    ] = False,
+    as_json: AsJson = False,
+    storage_options: StorageOptions = None,
+    target_storage_options: Annotated[
+        str | None,
+        typer.Option(metavar="JSON|FILE", help="For a target that needs other ones."),
+    ] = None,
+) -> Exit:
+    """Write a model's weights and config as the files that from_pretrained opens."""
+    storage, place = open_storage(path, storage_options), Location.parse(target)
+    options = parse_options(target_storage_options)
+    if options is None and storage.location.is_local:
+        options = parse_options(storage_options)
+    reader = open_reader(storage, step)
+    checkpoint = checkpoint_of(storage, Commit(reader.folder, reader.manifest))
+    with progress_bar(f"step {checkpoint.step}") as progress:
+        from asyncckpt.load.export import export_files
+
+        sizes = export_files(
+            checkpoint,
+            target,
+            model,
+            dtype,
+            max_shard_size,
+            overwrite,
+            options,
+            progress,
+        )
+    if as_json:
+        files = [{"path": file, "nbytes": size} for file, size in sizes.items()]
+        print_json({"path": checkpoint.path, "step": checkpoint.step, "files": files})
+        return Exit.FINE
+    rows = [(file.rpartition("/")[2], size_text(size)) for file, size in sizes.items()]
+    print_table(_COLUMNS, rows)
+    say()
+    say(f"Exported {model} of step {checkpoint.step} to {place}")
+    return Exit.FINE

@@ -1,0 +1,82 @@
+"""``asyncckpt gc``."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from asyncckpt.cli.options import AsJson, StorageOptions, open_storage
+from asyncckpt.cli.output import Column, Exit, count_text, print_json, print_table, say
+from asyncckpt.log import size_text
+from asyncckpt.save.gc import Leftover, find_leftovers, remove
+from asyncckpt.storage import Storage
+
+_COLUMNS = (
+    Column("STEP", right=True),
+    Column("STATE"),
+    Column("SIZE", right=True, spare=2),
+    Column("FOLDER", spare=1),
+    Column("WHY", wraps=20),
+)
+
+
+def gc(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A run: folder or URL.")],
+    delete: Annotated[
+        bool, typer.Option("--delete", help="Delete them. Without it, a dry run.")
+    ] = False,
+    job_ended: Annotated[
+        bool,
+        typer.Option(
+            "--job-ended",
+            help="You are sure that nothing is saving or copying to this run, so its "
+            "last unfinished saves can go too.",
+        ),
+    ] = False,
+    as_json: AsJson = False,
+    storage_options: StorageOptions = None,
+) -> Exit:
+    """Clear the saves that will never commit. It never deletes a checkpoint."""
+    storage = open_storage(path, storage_options)
+    leftovers = find_leftovers(storage, job_ended=job_ended)
+    results = [_clear(storage, leftover, delete) for leftover in leftovers]
+    if as_json:
+        print_json(results)
+        return Exit.FINE
+    if not results:
+        say(f"{storage.location} has no unfinished saves.")
+        return Exit.FINE
+    print_table(_COLUMNS, [_row(result) for result in results])
+    sizes = [result["nbytes"] for result in results if result["state"] != "kept"]
+    amount = f"{count_text(len(sizes), 'folder')}, {size_text(sum(sizes))}"
+    say()
+    if not sizes:
+        say("Nothing can be deleted safely.")
+    elif delete:
+        say(f"Deleted {amount}.")
+    else:
+        say(f"This was a dry run. --delete removes {amount}.")
+    if any(leftover.may_commit for leftover in leftovers):
+        say("If no job is running, --job-ended clears the unfinished ones too.")
+    return Exit.FINE
+
+
+def _clear(storage: Storage, leftover: Leftover, delete: bool) -> dict[str, Any]:
+    state, reason = "abandoned" if leftover.is_abandoned else "kept", leftover.reason
+    if delete and leftover.is_abandoned:
+        state = "deleted"
+        if not remove(storage, leftover):
+            state, reason = "kept", "it has just committed"
+    return {
+        "path": str(storage.location / leftover.attempt.folder),
+        "step": leftover.attempt.step,
+        "state": state,
+        "nbytes": leftover.nbytes,
+        "reason": reason,
+    }
+
+
+def _row(result: dict[str, Any]) -> list[Any]:
+    size, folder = size_text(result["nbytes"]), result["path"].rpartition("/")[2]
+    return [result["step"], result["state"], size, folder, result["reason"]]

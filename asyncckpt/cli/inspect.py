@@ -1,0 +1,158 @@
+"""``asyncckpt inspect``."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+from typing import Annotated, Any
+
+import typer
+
+from asyncckpt.cli.ls import summary
+from asyncckpt.cli.metadata import value_text
+from asyncckpt.cli.options import (
+    AsJson,
+    Only,
+    Place,
+    Step,
+    StorageOptions,
+    is_selected,
+    open_reader,
+    open_storage,
+    path_of,
+)
+from asyncckpt.cli.output import (
+    Column,
+    Exit,
+    local_time,
+    print_json,
+    print_table,
+    say,
+    shape_text,
+)
+from asyncckpt.errors import UsageError, some
+from asyncckpt.format.manifest import Manifest
+from asyncckpt.format.pieces import TensorInfo, component_of
+from asyncckpt.log import size_text
+
+_FACTS = (Column(""), Column("", wraps=20))
+_OBJECTS = (
+    Column("OBJECT", wraps=20),
+    Column("TYPE", spare=3, wraps=20),
+    Column("TENSORS", right=True, spare=2),
+    Column("ELEMENTS", right=True, spare=1),
+    Column("SIZE", right=True),
+)
+_TENSORS = (
+    Column("TENSOR", wraps=60),
+    Column("DTYPE", spare=3),
+    Column("SHAPE"),
+    Column("SIZE", right=True, spare=2),
+    Column("NOTE", spare=1, wraps=20),
+)
+
+
+def inspect(
+    path: Place,
+    step: Step = None,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="List every tensor too.")
+    ] = False,
+    only: Only = None,
+    as_json: AsJson = False,
+    storage_options: StorageOptions = None,
+) -> Exit:
+    """Show what a checkpoint holds. It reads only the manifest."""
+    reader = open_reader(open_storage(path, storage_options), step)
+    manifest = reader.manifest
+    with reader.naming_damage():
+        report = summary(path_of(reader), manifest)
+    chosen = [
+        tensor
+        for tensor in manifest.tensors
+        if any(is_selected(name, only) for name in (tensor.name, *tensor.aliases))
+    ]
+    if only and not chosen:
+        raise UsageError(
+            f"No tensor matches {some(only)}. The checkpoint holds "
+            f"{some(manifest.components)}."
+        )
+    report["objects"] = _objects(manifest)
+    report["hook_files"] = [file.name for file in manifest.attachments or ()]
+    if as_json:
+        print_json(report | {"tensors": [_tensor(tensor) for tensor in chosen]})
+        return Exit.FINE
+    print_table(_FACTS, _facts(report), header=False)
+    say()
+    print_table(_OBJECTS, [_object_row(found) for found in report["objects"]])
+    if tensors or only:
+        say()
+        print_table(_TENSORS, [_tensor_row(t, manifest) for t in chosen])
+    return Exit.FINE
+
+
+def _objects(manifest: Manifest) -> list[dict[str, Any]]:
+    held = defaultdict(list)
+    for tensor in manifest.tensors:
+        held[component_of(tensor.name, manifest.components)].append(tensor)
+    return [
+        {
+            "name": name,
+            "kind": component.kind,
+            "type": component.type,
+            "tensors": len(held[name]),
+            "elements": sum(prod(tensor.shape) for tensor in held[name]),
+            "nbytes": sum(tensor.nbytes for tensor in held[name]),
+        }
+        for name, component in manifest.components.items()
+    ]
+
+
+def _tensor(tensor: TensorInfo) -> dict[str, Any]:
+    return {
+        "name": tensor.name,
+        "dtype": tensor.dtype,
+        "used_as": tensor.used_as or tensor.dtype,
+        "shape": tensor.shape,
+        "nbytes": tensor.nbytes,
+        "aliases": tensor.aliases,
+        "per_rank": tensor.rule is None,
+    }
+
+
+def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
+    facts = [
+        ("path", report["path"]),
+        ("step", report["step"]),
+        ("saved", local_time(report["time"])),
+        ("size", size_text(report["nbytes"])),
+        ("ranks", report["world_size"]),
+        ("strategy", report["strategy"]),
+    ]
+    for number, (key, value) in enumerate(report["metadata"].items()):
+        facts.append(("" if number else "metadata", f"{key} = {value_text(value)}"))
+    if report["hook_files"]:
+        facts.append(("hook files", some(report["hook_files"])))
+    return facts
+
+
+def _object_row(found: dict[str, Any]) -> list[Any]:
+    return [
+        found["name"],
+        found["type"] or found["kind"],
+        f"{found['tensors']:,}",
+        f"{found['elements']:,}",
+        size_text(found["nbytes"]),
+    ]
+
+
+def _tensor_row(tensor: TensorInfo, manifest: Manifest) -> list[Any]:
+    notes = []
+    if tensor.used_as not in (None, tensor.dtype):
+        notes.append(f"used as {tensor.used_as}")
+    if tensor.aliases:
+        notes.append(f"also {some(tensor.aliases, 3)}")
+    if tensor.rule is None and manifest.world_size > 1:
+        notes.append("per rank")
+    shape, size = shape_text(tensor.shape), size_text(tensor.nbytes)
+    return [tensor.name, tensor.dtype, shape, size, "; ".join(notes)]
