@@ -1,0 +1,1 @@
+"""Drop-in support for trainers that run the loop themselves."""

@@ -1,0 +1,86 @@
+"""Feeds ``Trainer``'s epochs from ``batches``, which a resumed run repeats exactly.
+
+Trainer's own skip finds the same samples, but not the same random draws in a collator
+or a worker, and it loses its place in a stream after the first epoch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+from transformers.trainer_utils import has_length
+
+from asyncckpt.checkpointer import AsyncCheckpointer
+from asyncckpt.run.run import run_at
+from asyncckpt.storage import Location
+
+
+class Position(Struct):
+    """Where the training loop is in its data."""
+
+    shape: list[int]  # it holds only while this is the same
+    epoch: int
+    round: int  # the epoch as `batches` counts it
+    taken: int = 0
+    spent: bool = False  # the loader has no further batch
+    over: bool = False  # the epoch's callbacks and evaluation have run
+
+    @property
+    def start(self) -> tuple[int, int]:
+        """The epoch that a resumed run enters, and the batches that it skips."""
+        return (self.epoch + 1, 0) if self.over else (self.epoch, self.taken)
+
+
+def shape_of(trainer: Any, loader: Any) -> list[int]:
+    return [
+        len(loader) if has_length(loader) else -1,
+        trainer.args.world_size,
+        trainer._train_batch_size,
+        trainer.args.gradient_accumulation_steps,
+    ]
+
+
+class Epoch:
+    """Stands in for the loader during one epoch, and moves ``position``."""
+
+    def __init__(
+        self, checkpointer: AsyncCheckpointer, loader: Any, position: Position
+    ) -> None:
+        self._checkpointer, self._loader = checkpointer, loader
+        self._position = position
+
+    def __iter__(self) -> Iterator[Any]:
+        position = self._position
+        for batch in self._checkpointer.batches(self._loader, position.round + 1):
+            position.taken += 1
+            position.spent = self._loader.end_of_dataloader
+            yield batch
+        position.spent = True
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+def enter_epoch(
+    checkpointer: AsyncCheckpointer,
+    loader: Any,
+    last: Position | None,
+    fresh: Position,
+) -> Position:
+    """Bring ``batches`` from ``last`` to the beginning of the epoch of ``fresh``."""
+    if last and last.spent:
+        # Trainer never asks for the end. It must come before Trainer's `set_epoch`.
+        next(checkpointer.batches(loader, last.round + 1), None)
+        fresh.round = last.round + 1
+    else:
+        forget_position(checkpointer)
+    return fresh
+
+
+def forget_position(checkpointer: AsyncCheckpointer) -> None:
+    run_at(Location.parse(checkpointer.path)).positions.forget()

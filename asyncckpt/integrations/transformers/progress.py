@@ -1,0 +1,89 @@
+"""The trainer's own state, as an object that a checkpoint holds."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from msgspec import Struct
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+from asyncckpt.integrations.transformers.epochs import Position
+from asyncckpt.run.pending import PendingSave
+
+_LEAST_BYTES = 4096
+
+
+class BestSave(Struct, frozen=True):
+    """The save that ``state.best_model_checkpoint`` stands for."""
+
+    step: int
+    saves_since: int = 0
+
+    @property
+    def mark(self) -> str:
+        """A key that only its metadata has.
+
+        The metric would not do: after a roll-back, an abandoned save may be better.
+        """
+        return f"best_at_step_{self.step}"
+
+
+class Progress:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.position: Position | None = None
+        self.best: BestSave | None = None
+        self.pending_best: PendingSave | None = None
+        self._loaded: torch.Tensor | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        self.name_best()  # a save has waited for the one before by now
+        return {
+            "state": self._encoded() if trainer.is_world_process_zero() else None,
+            "position": msgspec.to_builtins(self.position),
+            "best": msgspec.to_builtins(self.best),
+            "flos": trainer.current_flos,  # adding them up would take a collective
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = state["state"]
+        self.position = msgspec.convert(state["position"], Position | None)
+        self.best = msgspec.convert(state["best"], BestSave | None)
+        self._trainer.current_flos = float(state["flos"])
+
+    def loaded_state(self) -> dict[str, Any]:
+        """What ``trainer_state.json`` would hold. This is a collective."""
+        loaded, self._loaded = self._loaded, None
+        text: list[Any] = [None if loaded is None else loaded.numpy().tobytes()]
+        if self._trainer.args.world_size > 1:
+            dist.broadcast_object_list(text)
+        state: dict[str, Any] = json.loads(text[0])
+        known = {field.name for field in fields(TrainerState)}
+        return {key: value for key, value in state.items() if key in known}
+
+    def name_best(self) -> None:
+        """A checkpoint's folder is known only once it is committed."""
+        if (pending := self.pending_best) and pending.done():
+            # If it failed, so does this save, whose pruning would drop the former best.
+            self.pending_best = None
+            self._trainer.state.best_model_checkpoint = pending.result().path
+
+    def _encoded(self) -> torch.Tensor:
+        trainer = self._trainer
+        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+        stateful = [each for each in callbacks if isinstance(each, ExportableState)]
+        state = trainer.state
+        state.stateful_callbacks = TrainerState(
+            stateful_callbacks=stateful
+        ).stateful_callbacks
+        text = json.dumps({f.name: getattr(state, f.name) for f in fields(state)})
+        # A tensor, since the log has no bound. Padded, since a new size is a new plan.
+        size = max(1 << len(text).bit_length(), _LEAST_BYTES)
+        return torch.frombuffer(bytearray(text.ljust(size), "ascii"), dtype=torch.uint8)

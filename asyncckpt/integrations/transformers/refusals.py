@@ -1,0 +1,170 @@
+"""What cannot be honoured, found before training starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import Trainer
+from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+
+from asyncckpt.errors import MissingDependencyError, UsageError, some
+from asyncckpt.log import logger
+from asyncckpt.storage import Location
+
+_OPTIONS = (
+    "storage_options",
+    "keep_every",
+    "every",
+    "preemption_signals",
+    "overlap",
+    "timeout",
+    "arrival_timeout",
+    "on_commit",
+)
+# Were one of these renamed, Trainer would silently stop calling our version.
+_OVERRIDDEN = (
+    "_validate_args",
+    "_init_training_state",
+    "_prepare_for_training",
+    "_run_epoch",
+    "get_resumed_dataloader",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_save_checkpoint",
+    "_finalize_training",
+    "_load_best_model",
+)
+_BYPASSED = (
+    "_save_checkpoint",
+    "_save_optimizer_and_scheduler",
+    "_save_rng_state",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+)
+_TRUE = ("1", "on", "yes", "true")
+# Callbacks that upload a `checkpoint-N` folder: the switch, its default, its values.
+_UPLOADERS = {
+    "WandbCallback": ("WANDB_LOG_MODEL", "", ("checkpoint",)),
+    "MLflowCallback": ("HF_MLFLOW_LOG_ARTIFACTS", "", _TRUE),
+    "ClearMLCallback": ("CLEARML_LOG_MODEL", "true", _TRUE),
+}
+
+
+def check_class(cls: type, mixin: type) -> None:
+    if missing := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
+        raise MissingDependencyError(
+            f"The Trainer of transformers {transformers.__version__} has no "
+            f"{some(missing, 3)}. Install a supported version with: "
+            'pip install --upgrade "transformers>=5.27"'
+        )
+    if Trainer in cls.__mro__[: cls.__mro__.index(mixin)]:
+        raise UsageError(
+            f"{mixin.__name__} has no effect after the trainer. Put it first, as in "
+            f"class {cls.__name__}({mixin.__name__}, Trainer)."
+        )
+
+
+def check_options(options: object) -> dict[str, Any]:
+    if not isinstance(options, Mapping | None):
+        raise UsageError(
+            f"checkpoint_options must be a dict, not {type(options).__name__}."
+        )
+    if unknown := [key for key in options or () if key not in _OPTIONS]:
+        raise UsageError(
+            f"checkpoint_options has no {some(map(repr, unknown))}. It takes "
+            f"{some(_OPTIONS)}. save_total_limit and metric_for_best_model in the "
+            "training arguments say what else is kept."
+        )
+    return dict(options or {})
+
+
+def check_arguments(args: Any, path: str) -> None:
+    saves = args.save_strategy != "no"
+    if args.push_to_hub and saves and args.hub_strategy != "end":
+        raise UsageError(
+            "Background checkpoints cannot be pushed to the Hub. Set "
+            "hub_strategy='end' to push the final model alone."
+        )
+    if args.push_to_hub and _is_pushed(path, args.output_dir):
+        raise UsageError(
+            f"push_to_hub would upload the checkpoints in {path}. Choose a "
+            "checkpoint_path outside output_dir, or leave it out."
+        )
+    if args.save_on_each_node:
+        raise UsageError(
+            "save_on_each_node cannot be honoured: a checkpoint is one folder that all "
+            "ranks write to. Turn it off, and give a shared folder or a bucket as "
+            "checkpoint_path."
+        )
+    if args.enable_jit_checkpoint:
+        raise UsageError(
+            "enable_jit_checkpoint saves in the middle of an update, and on each rank "
+            "at its own step. Turn it off, and pass "
+            "checkpoint_options={'preemption_signals': ['SIGTERM']}."
+        )
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    if optimizer.endswith(("_layerwise", "adalomo")) and not args.save_only_model:
+        raise UsageError(
+            f"optim={optimizer!r} keeps state outside its state_dict, so a resumed run "
+            "would lose it. Choose another optimizer, or set save_only_model=True."
+        )
+    if is_torch_xla_available() or is_sagemaker_mp_enabled():
+        raise UsageError(
+            "asyncckpt supports neither XLA nor SageMaker model parallelism. Use the "
+            "plain Trainer."
+        )
+
+
+def check_training(trainer: Any, mixin: type, trial: object) -> None:
+    if trainer.args.save_strategy == "no":
+        return
+    if trial is not None:
+        raise UsageError(
+            "The trials of a hyperparameter search cannot share one checkpoint_path. "
+            "Search with save_strategy='no', or with the plain Trainer."
+        )
+    callbacks = trainer.callback_handler.callbacks
+    names = {cls.__name__ for callback in callbacks for cls in type(callback).__mro__}
+    for name, (switch, default, values) in _UPLOADERS.items():
+        if name in names and os.environ.get(switch, default).lower() in values:
+            raise UsageError(
+                f"{name} would upload checkpoint-N folders, which are not written. Set "
+                f"{switch}=false, and upload from checkpoint_options['on_commit']."
+            )
+    bypassed = [
+        f"{cls.__name__}.{name}"
+        for name in _BYPASSED
+        for cls in overriders(trainer, mixin, name)
+        if name != "_save_checkpoint" or _does_more_at_a_save(trainer, mixin, cls)
+    ]
+    if bypassed and trainer.is_world_process_zero():
+        logger.warning(
+            "Background checkpoints do not call %s. Give any state that it handles to "
+            "trainer.accelerator.register_for_checkpointing.",
+            some(bypassed),
+        )
+
+
+def overriders(trainer: Any, mixin: type, name: str) -> list[type]:
+    """The trainer's classes that have their own version of a method of ``Trainer``."""
+    classes = type(trainer).__mro__
+    return [c for c in classes if name in vars(c) and c not in (mixin, Trainer)]
+
+
+def _does_more_at_a_save(trainer: Any, mixin: type, cls: type) -> bool:
+    classes, module = type(trainer).__mro__, cls.__module__
+    is_called = classes.index(cls) < classes.index(mixin)
+    # TRL's, but for the asynchronous ones, only write a model card.
+    return not (is_called or (module.startswith("trl.") and "async" not in module))
+
+
+def _is_pushed(path: str, output_dir: str) -> bool:
+    """``push_to_hub`` uploads all of ``output_dir`` but ``_*`` and ``checkpoint-*``."""
+    location, top = Location.parse(path), os.path.realpath(output_dir)
+    if not location.is_local or not Path(location.path).is_relative_to(top):
+        return False
+    return not os.path.relpath(location.path, top).startswith(("_", "checkpoint-"))
