@@ -1,0 +1,1 @@
+"""asyncckpt beside its peers. Run ``python -m benchmarks --help``."""

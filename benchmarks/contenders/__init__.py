@@ -1,0 +1,36 @@
+"""Each way to checkpoint, behind one interface. Imported by name, when it runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from benchmarks.contenders.base import Contender
+
+# By name: its label in tables and plots, and its class.
+CONTENDERS = {
+    "floor": ("floor", "floors.Floor"),
+    "obstore": ("bare obstore", "floors.Obstore"),
+    "asyncckpt": ("asyncckpt", "ours.Ours"),
+    "overlap": ("asyncckpt, overlap", "ours.Overlap"),
+    "dcp": ("DCP, default", "dcp.Default"),
+    "dcp-tuned": ("DCP, tuned", "dcp.Tuned"),
+    "dcp-process": ("DCP, process", "dcp.InProcess"),
+    "s3torchconnector": ("s3torchconnector", "dcp.Connector"),
+    "torchsnapshot": ("TorchSnapshot", "others.TorchSnapshot"),
+    "save_state": ("accelerate save_state", "others.SaveState"),
+    "deepspeed": ("DeepSpeed", "others.DeepSpeed"),
+    "decoupled": ("DeepSpeed, decoupled", "others.Decoupled"),
+}
+OURS = ("asyncckpt", "overlap")
+FLOORS = ("floor", "obstore")
+
+
+def label(name: str) -> str:
+    return CONTENDERS[name][0] if name in CONTENDERS else name
+
+
+def find(name: str) -> type[Contender]:
+    module, _, cls = CONTENDERS[name][1].partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)

@@ -1,0 +1,35 @@
+"""What one trial runs: one contender, in processes of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+GIB = 1 << 30
+
+# Each figure's samples, in seconds, bytes or counts.
+Samples = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Spec:
+    trial: str  # "module.function" in benchmarks.trials
+    contender: str
+    url: str  # a folder or prefix that is this trial's alone
+    size: float | None = None  # GiB of weights and AdamW state; None is GPT-2
+    tensors: int = 0  # if set, this many small tensors in place of GPT-2's
+    model: str | None = None  # a model on the Hub or in a folder, in place of GPT-2
+    lora: bool = False
+    strategy: str = "plain"
+    ranks: int = 1
+    device: str = "cpu"
+    saves: int = 2  # after the first
+    busy: bool = False  # beside a loop that never lets go of the GIL
+    restart: bool = False  # a second set of processes then loads what was saved
+    data: str | None = None
+    intervals: tuple[int, ...] = ()
+    batch: tuple[int, int] = (1, 128)  # sequences on each rank, and their tokens
+    samples: int = 0
+
+
+class CannotRun(Exception):
+    """The contender does not serve this set-up. The message is the reported reason."""

@@ -1,0 +1,204 @@
+"""Which trials make up the benchmark, and the loop that runs them in turn."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+from benchmarks import meters
+from benchmarks.contenders import label
+from benchmarks.launch import Launcher
+from benchmarks.spec import CannotRun, Samples, Spec
+
+_ON_DISK = "floor asyncckpt overlap dcp dcp-tuned dcp-process torchsnapshot save_state"
+_ON_S3 = "obstore asyncckpt dcp-tuned dcp-process s3torchconnector torchsnapshot"
+_TRAINING = {
+    "fsdp2": "asyncckpt overlap dcp dcp-tuned dcp-process torchsnapshot save_state",
+    "zero3": "asyncckpt overlap deepspeed",
+}
+# The ranks' figures that add up. Of the others, the slowest rank's counts.
+_SUMMED = ("bytes", "tensors", "cpu", "first_cpu", "memory", "disk_read")
+
+
+def _each(names: str, spec: Spec, **changes: Any) -> list[Spec]:
+    return [replace(spec, contender=name, **changes) for name in names.split()]
+
+
+def _state(base: Spec, options: Namespace) -> list[Spec]:
+    base = replace(base, restart=True)
+    # DeepSpeed saves only its own engine. The bytes are the same.
+    return _each(_ON_DISK, base) + _each("deepspeed decoupled", base, strategy="zero3")
+
+
+def _sharded(strategy: str, names: str) -> Callable[[Spec, Namespace], list[Spec]]:
+    return lambda base, _: _each(
+        names, base, strategy=strategy, ranks=max(base.ranks, 2)
+    )
+
+
+def _small(base: Spec, options: Namespace) -> list[Spec]:
+    base = replace(base, strategy="plain", ranks=1, tensors=options.tensors)
+    return _each("floor asyncckpt dcp-tuned", base)
+
+
+def _tenfold(base: Spec, options: Namespace) -> list[Spec]:
+    size = (base.size or 1.39) * 0.3
+    small, large = (_each("floor asyncckpt", base, size=n * size) for n in (1, 10))
+    return small + large
+
+
+def _s3(base: Spec, options: Namespace) -> list[Spec]:
+    return _each(_ON_S3, base, busy=True)
+
+
+def _lora(base: Spec, options: Namespace) -> list[Spec]:
+    base = replace(base, trial="saving.count_bytes_sent", lora=True)
+    return _each("asyncckpt", base)
+
+
+def _resume(base: Spec, options: Namespace) -> list[Spec]:
+    spec = Spec("resume.resume", "", "", samples=options.samples)
+    return _each("asyncckpt skip_first_batches", spec)
+
+
+def _training(strategy: str) -> Callable[[Spec, Namespace], list[Spec]]:
+    def specs(base: Spec, options: Namespace) -> list[Spec]:
+        return _each(
+            _TRAINING[strategy],
+            base,
+            trial="training.train",
+            strategy=strategy,
+            ranks=max(base.ranks, 2),
+            data=options.data,
+            intervals=tuple(options.intervals),
+            batch=(options.batch_size, options.context),
+        )
+
+    return specs
+
+
+SUITES = {
+    "state": _state,
+    "fsdp2": _sharded(
+        "fsdp2",
+        "floor asyncckpt overlap dcp-tuned dcp-process torchsnapshot save_state",
+    ),
+    "zero3": _sharded("zero3", "floor asyncckpt overlap deepspeed decoupled"),
+    "small": _small,
+    "tenfold": _tenfold,
+    "s3": _s3,
+    "s3-tls": _s3,
+    "lora": _lora,
+    "resume": _resume,
+    "train-fsdp2": _training("fsdp2"),
+    "train-zero3": _training("zero3"),
+}
+_NEED_A_BUCKET = ("s3", "s3-tls", "lora")
+
+
+def run(name: str, options: Namespace, launcher: Launcher) -> Iterator[dict[str, Any]]:
+    """Yield each trial's record. Every round has all contenders, in a new order."""
+    base = Spec(
+        "saving.save_and_load",
+        "",
+        "",
+        size=options.size,
+        model=options.model,
+        strategy="plain" if options.ranks == 1 else "fsdp2",
+        ranks=options.ranks,
+        device=options.device,
+        saves=options.saves,
+    )
+    specs = SUITES[name](base, options)
+    specs = [s for s in specs if not options.only or s.contender in options.only]
+    failed: set[Spec] = set()
+    with ExitStack() as stack:
+        try:
+            root = stack.enter_context(_root(name, options.url))
+        except CannotRun as error:
+            print(f"{name}: not run: {error}", flush=True)
+            return
+        for number in range(options.rounds):
+            shift = number * len(specs) // options.rounds
+            for spec in specs[shift:] + specs[:shift]:
+                if spec not in failed:
+                    record = _trial(name, spec, root, launcher)
+                    if "error" in record:
+                        failed.add(spec)
+                    yield record
+
+
+def _trial(suite: str, spec: Spec, root: str, launcher: Launcher) -> dict[str, Any]:
+    record: dict[str, Any] = {"spec": _changed(spec)}
+    spec = replace(spec, url=f"{root}/asyncckpt-bench-{secrets.token_hex(6)}")
+    start = time.monotonic()
+    try:
+        ranks = launcher.run(spec)
+        if spec.restart:
+            again = launcher.run(replace(spec, trial="saving.restart"))
+            for before, after in zip(ranks, again, strict=True):
+                if before["fingerprint"] != after["fingerprint"]:
+                    raise CannotRun("its load did not restore a new job's state")
+                before |= after
+        record["samples"] = _combine(ranks)
+    except CannotRun as error:
+        record["error"] = str(error)
+    finally:
+        meters.remove(spec.url)
+    outcome = record.get("error") or f"{time.monotonic() - start:.0f} s"
+    print(f"{suite}: {label(spec.contender)}: {outcome}", flush=True)
+    return record
+
+
+def _changed(spec: Spec) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    defaults = asdict(Spec("", "", ""))
+    return {k: v for k, v in asdict(spec).items() if v != defaults[k]}
+
+
+def _combine(ranks: list[Samples]) -> Samples:
+    combined = {}
+    for figure in sorted(ranks[0].keys() - {"fingerprint"}):
+        merge = sum if figure in _SUMMED else max
+        columns = zip(*(rank[figure] for rank in ranks if figure in rank), strict=True)
+        combined[figure] = [round(merge(column), 5) for column in columns]
+    return combined
+
+
+@contextmanager
+def _root(suite: str, url: str) -> Iterator[str]:
+    """The user's folder or bucket; or, where a suite needs a bucket, a local MinIO."""
+    if suite not in _NEED_A_BUCKET or not meters.is_local(url):
+        yield os.path.abspath(url) if meters.is_local(url) else url.rstrip("/")
+        return
+    from tests.support import servers
+
+    if not servers.find_minio():
+        raise CannotRun("it needs minio on PATH, or --url s3://bucket/prefix")
+    with servers.minio_server(tls=suite == "s3-tls") as server:
+        settings = {
+            "AWS_ENDPOINT_URL": server.options["endpoint_url"],
+            "AWS_ENDPOINT_URL_S3": server.options["endpoint_url"],
+            "AWS_ACCESS_KEY_ID": servers.KEY,
+            "AWS_SECRET_ACCESS_KEY": servers.SECRET,
+            "AWS_REGION": "us-east-1",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        if server.certificates:
+            authority = str(server.certificates / "ca.pem")
+            settings |= {"AWS_CA_BUNDLE": authority, "SSL_CERT_FILE": authority}
+        before = dict(os.environ)
+        os.environ.update(settings)
+        os.environ.pop("AWS_SESSION_TOKEN", None)
+        try:
+            yield f"s3://{servers.BUCKET}"
+        finally:
+            os.environ.clear()
+            os.environ.update(before)

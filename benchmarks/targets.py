@@ -1,0 +1,108 @@
+"""The project's targets, each a ratio of medians within one suite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from benchmarks.contenders import FLOORS, OURS
+from benchmarks.results import Row, rows_of
+
+Rows = dict[str, Row]
+
+
+class Target(NamedTuple):
+    suites: tuple[str, ...]
+    text: str
+    limit: float  # at most
+    measure: Callable[[Rows], float]
+    unit: str = "x"
+
+
+def _ratio(figure: str, to: str, of: str = "asyncckpt") -> Callable[[Rows], float]:
+    return lambda rows: rows[of][figure] / rows[to][figure]
+
+
+def _own(figure: str, to: str, scale: float = 1) -> Callable[[Rows], float]:
+    return lambda rows: scale * rows["asyncckpt"][figure] / rows["asyncckpt"][to]
+
+
+def _to_best_peer(figure: str) -> Callable[[Rows], float]:
+    def measure(rows: Rows) -> float:
+        peers = (row for name, row in rows.items() if name not in OURS + FLOORS)
+        best = min(peer[figure] for peer in peers if figure in peer.samples)
+        return rows["asyncckpt"][figure] / best
+
+    return measure
+
+
+def _per_tensor(rows: Rows) -> float:
+    ours = rows["asyncckpt"]
+    return 1e6 * (ours["stall"] - rows["floor"]["stall"]) / ours["tensors"]
+
+
+_DISK, _S3 = ("state", "fsdp2", "zero3"), ("s3", "s3-tls")
+_DCP = ("state", "fsdp2")
+TARGETS = (
+    Target(_DISK, "Stall / floor's copy", 1.15, _ratio("stall", "floor")),
+    Target(
+        ("small",), "Stall beyond the floor, for each tensor", 10, _per_tensor, " µs"
+    ),
+    Target(
+        _DISK,
+        "Stall with overlap / floor's copy",
+        0.1,
+        _ratio("stall", "floor", "overlap"),
+    ),
+    Target(_DISK, "First stall / later stall", 1.5, _own("first_stall", "stall")),
+    Target(_DISK, "Time to durable / floor", 1.3, _ratio("durable", "floor")),
+    Target(_DCP, "Time to durable / tuned DCP", 0.25, _ratio("durable", "dcp-tuned")),
+    Target(_DCP, "CPU time / tuned DCP", 0.2, _ratio("cpu", "dcp-tuned")),
+    Target(_DISK, "Extra memory / state", 1.1, _own("memory", "bytes")),
+    Target(_DISK, "Load / floor", 1.3, _ratio("load", "floor")),
+    Target(_S3, "Upload time / obstore", 1.25, _ratio("durable", "obstore")),
+    Target(_S3, "Upload time / best peer", 1, _to_best_peer("durable")),
+    Target(_S3, "Download time / obstore", 1.25, _ratio("busy_load", "obstore")),
+    Target(_S3, "Download time / best peer", 1, _to_best_peer("busy_load")),
+    Target(
+        ("lora",),
+        "Bytes sent by a later save / state",
+        3,
+        _own("sent", "bytes", 100),
+        "%",
+    ),
+    Target(
+        ("tenfold",),
+        "Time to durable, ten times the state",
+        11,
+        _ratio("durable", "asyncckpt", "asyncckpt x10"),
+    ),
+    Target(
+        ("tenfold",),
+        "Load, ten times the state",
+        11,
+        _ratio("load", "asyncckpt", "asyncckpt x10"),
+    ),
+    Target(
+        ("resume",),
+        "Skipped samples that are read",
+        0,
+        lambda rows: rows["asyncckpt"]["skipped_read"],
+        "",
+    ),
+)
+
+
+def measured(results: dict[str, Any]) -> Iterator[tuple[Target, str, float | None]]:
+    """Each target's value in each suite that ran. None if a row for it is lacking."""
+    for target in TARGETS:
+        for suite in target.suites:
+            rows: Rows = {}
+            for row in sorted(rows_of(results, suite), key=lambda r: r.spec.size or 0):
+                rows[row.name + " x10" * (row.name in rows)] = row
+            try:
+                value = target.measure(rows)
+            except (KeyError, ValueError):
+                value = None
+            if rows:
+                yield target, suite, value

@@ -1,0 +1,117 @@
+"""Saves and loads of a state that stands still."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+from collections import defaultdict
+from urllib.parse import urlsplit
+
+import psutil
+
+from benchmarks import contenders, meters
+from benchmarks.contenders.base import Contender
+from benchmarks.job import Job, build
+from benchmarks.spec import CannotRun, Samples, Spec
+
+
+def save_and_load(spec: Spec) -> Samples:
+    """A first save, some later ones, and cold loads of the last."""
+    job, samples = build(spec), defaultdict(list)
+    job.step()
+    samples["bytes"].append(sum(tensor.nbytes for tensor in job.tensors()))
+    samples["tensors"].append(len(job.tensors()))
+    kind = contenders.find(spec.contender)
+    gc.collect()
+    memory = meters.PeakMemory()
+    contender = kind(job)
+    _await_idle()
+    for step in range(spec.saves + 1):
+        if step and job.accelerator.is_main_process and meters.is_local(spec.url):
+            for name in os.listdir(spec.url):
+                meters.remove(f"{spec.url}/{name}")
+        job.change()
+        for figure, value in _save(job, contender, step).items():
+            samples[figure if step else f"first_{figure}"].append(value)
+    samples["memory"].append(memory.extra_bytes())
+    saved = job.fingerprint()
+    samples["fingerprint"].append(saved)
+    for figure in ("load", "busy_load") if spec.busy else ("load",) * spec.saves:
+        job.change()
+        seconds, from_disk = _load(job, contender, busy=figure == "busy_load")
+        samples[figure].append(seconds)
+        samples["disk_read"].append(from_disk)
+        if job.fingerprint() != saved:
+            raise CannotRun("its load did not restore the saved state")
+    return samples
+
+
+def restart(spec: Spec) -> Samples:
+    """A new job's load: other weights, no optimizer state, and no warm memory."""
+    job = build(spec, seed=1)
+    seconds, _ = _load(job, contenders.find(spec.contender)(job), busy=False)
+    return {"restart": [seconds], "fingerprint": [job.fingerprint()]}
+
+
+def count_bytes_sent(spec: Spec) -> Samples:
+    """As the network interfaces count them, so other traffic can only add to it."""
+    job, samples = build(spec), defaultdict(list)
+    job.step()
+    samples["bytes"].append(sum(tensor.nbytes for tensor in job.tensors()))
+    contender = contenders.find(spec.contender)(job)
+    for step in range(spec.saves + 1):
+        job.step()
+        before = _bytes_sent()
+        figures = _save(job, contender, step)
+        job.meet()
+        prefix = "" if step else "first_"
+        samples[f"{prefix}sent"].append(_bytes_sent() - before)
+        samples[f"{prefix}durable"].append(figures["durable"])
+    saved = job.fingerprint()
+    job.change()
+    contender.load(spec.saves)
+    if job.fingerprint() != saved:
+        raise CannotRun("its load did not restore the saved state")
+    return samples
+
+
+def _save(job: Job, contender: Contender, step: int) -> dict[str, float]:
+    job.meet()
+    cpu, start = meters.cpu_seconds(), time.perf_counter()
+    contender.save(step)
+    job.settle()
+    stall = time.perf_counter() - start
+    with meters.gil_bound_loop(job.spec.busy):
+        durable = contender.wait() - start
+    figures = {"stall": stall, "durable": durable}
+    if not job.spec.busy:
+        figures["cpu"] = meters.cpu_seconds() - cpu
+    job.meet()
+    return figures
+
+
+def _load(job: Job, contender: Contender, *, busy: bool) -> tuple[float, int]:
+    meters.evict(job.spec.url)
+    job.meet()
+    with meters.gil_bound_loop(busy):
+        read, start = meters.disk_bytes_read(), time.perf_counter()
+        contender.load(job.spec.saves)
+        job.settle()
+        return time.perf_counter() - start, meters.disk_bytes_read() - read
+
+
+def _await_idle() -> None:
+    """Stands for the steps before a first save, in which a contender may prepare."""
+    for _ in range(300):
+        before = time.process_time()
+        time.sleep(0.1)
+        if time.process_time() - before < 0.01:
+            return
+
+
+def _bytes_sent() -> int:
+    counters = psutil.net_io_counters(pernic=True)
+    host = urlsplit(os.environ.get("AWS_ENDPOINT_URL", "")).hostname
+    loopback = host in ("127.0.0.1", "localhost")
+    return sum(c.bytes_sent for nic, c in counters.items() if (nic == "lo") == loopback)
