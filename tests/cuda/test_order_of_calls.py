@@ -1,0 +1,175 @@
+"""The CUDA path against a stand-in, for machines without a GPU."""
+
+import pytest
+import torch
+
+from asyncckpt import CheckpointError
+from asyncckpt.format.pieces import Piece, State, TensorInfo
+from asyncckpt.format.regions import whole
+from asyncckpt.format.rules import Rule
+from asyncckpt.memory import pool
+from asyncckpt.save import buffers, cuda
+from asyncckpt.save.snapshot import Planner, Snapshot
+from tests.cuda.stand_in import DEVICE, Gpu, OnGpu, Pinned
+
+SHAPE = 3, 5
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = Gpu()
+    buffers.stop_warming()
+    pool.clear()
+    monkeypatch.setattr(cuda, "torch", gpu.torch)
+    monkeypatch.setattr(cuda, "_side_streams", {})
+    yield gpu
+    pool.clear()
+
+
+class Job:
+    """A weight and a buffer on the GPU, and an offloaded moment."""
+
+    def __init__(self, gpu):
+        self.gpu, self.planner, self.before_step = gpu, Planner(), None
+        self.memory = {
+            "weight": torch.zeros(SHAPE[::-1]).t(),
+            "buffer": torch.zeros(SHAPE),
+            "moment": torch.zeros(SHAPE),
+        }
+
+    def write(self, name, value):
+        def fill():  # through NumPy: a kernel that runs does not count as a change
+            self.memory[name].numpy()[:] = value
+
+        fill() if name == "moment" else self.gpu.enqueue(fill)
+
+    def save(self, overlap=False):
+        state = State(groups=[(0,)])
+        for number, (name, data) in enumerate(self.memory.items()):
+            tensor = TensorInfo(name, "float32", SHAPE, name, Rule())
+            fenced = overlap and name == "weight"
+            state.pieces.append(Piece(tensor, whole(SHAPE), number, fenced=fenced))
+            state.sources.append(data if name == "moment" else data.as_subclass(OnGpu))
+        if overlap:
+            state.watched = [("weight", self.memory["weight"])]
+            state.fence = lambda wait: setattr(self, "before_step", wait)
+        return Snapshot(state, self.planner.plan(state, 0))
+
+
+def stored(snapshot):
+    """The one value that each tensor has in the buffer, once the writer may read it."""
+    snapshot.complete(10)
+    snapshot.check()
+    values = {}
+    for name, (piece,) in snapshot.plan.pieces.items():
+        start = snapshot.plan.files[piece.file][1] + piece.at
+        data = snapshot.buffer.bytes[start : start + 4 * piece.region.numel]
+        (values[name],) = set(data.cast("f"))
+    snapshot.release()
+    return values
+
+
+def test_the_copy_takes_its_place_on_the_training_stream_and_the_host_goes_on(gpu):
+    job = Job(gpu)
+    for name in job.memory:
+        job.write(name, 1)
+    snapshot = job.save()
+    assert gpu.calls == [
+        "pin",
+        "record on training",
+        "copy on training",
+        "record on training",
+    ]
+    assert gpu.training.done == 0
+    for name in job.memory:
+        job.write(name, 2)
+    assert stored(snapshot) == {"weight": 1, "buffer": 1, "moment": 1}
+    assert snapshot.stall == 0.25  # the stream's time counts
+
+
+def test_with_overlap_the_side_stream_follows_the_last_step_and_precedes_the_next(gpu):
+    job = Job(gpu)
+    job.write("weight", 1)
+    job.write("buffer", 1)
+    snapshot = job.save(overlap=True)
+    assert gpu.calls[-4:] == [
+        "side waits for training",
+        "record on side",
+        "copy on side",
+        "record on side",
+    ]
+    job.write("buffer", 2)  # a forward pass
+    job.before_step()
+    job.write("weight", 2)
+    assert not any(call.startswith("host waits") for call in gpu.calls)
+    gpu.training.synchronize()
+    assert stored(snapshot) == {"weight": 1, "buffer": 1, "moment": 0}
+
+
+def test_the_stand_in_shows_a_step_that_skips_the_fence(gpu):
+    job = Job(gpu)
+    snapshot = job.save(overlap=True)
+    job.write("weight", 2)
+    gpu.training.synchronize()
+    assert stored(snapshot)["weight"] == 2
+
+
+def test_the_buffer_is_pinned_once_and_unpinned_before_it_is_freed(gpu):
+    job = Job(gpu)
+    for _ in range(3):
+        stored(job.save())
+    assert gpu.calls.count("pin") == 1
+    assert list(gpu.pinned.values()) == [pool.idle_bytes]
+    pool.clear()
+    assert not gpu.pinned
+
+
+def test_warming_pins_off_the_training_thread(gpu):
+    buffers.warm(1 << 20, DEVICE)
+    for warming in buffers._warming:
+        warming.thread.join()
+    assert gpu.calls == ["pin"]
+    stored(Job(gpu).save())
+    assert gpu.calls.count("pin") == 1
+
+
+def test_a_failure_to_pin_is_cleared_and_warned_of_once(gpu, caplog):
+    gpu.refuses_to_pin = True
+    job = Job(gpu)
+    for value in (1, 2):
+        job.write("weight", value)  # would raise an error that was left standing
+        assert stored(job.save())["weight"] == value
+    assert caplog.text.count("Cannot pin") == 1
+    pool.clear()
+    assert "unpin" not in gpu.calls
+
+
+def test_a_stuck_gpu_fails_the_save_and_its_buffer_is_never_handed_on(gpu):
+    gpu.stuck = True
+    snapshot = Job(gpu).save()
+    with pytest.raises(CheckpointError, match="GPU is stuck"):
+        snapshot.complete(0.01)
+    snapshot.release()
+    assert pool.idle_bytes == 0
+    assert gpu.pinned
+
+
+def test_an_offload_that_is_still_on_the_stream_is_waited_for(gpu):
+    job = Job(gpu)
+    offloaded = job.memory["moment"].numpy()
+    job.memory["moment"] = job.memory["moment"].as_subclass(Pinned)
+    gpu.enqueue(lambda: offloaded.fill(1))
+    assert stored(job.save())["moment"] == 1
+    assert gpu.calls[0] == "host waits for training"
+
+
+def test_a_snapshot_that_fails_half_way_gives_its_buffer_back(gpu, monkeypatch):
+    def interrupt(snapshot, start=Snapshot._start):
+        start(snapshot)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Snapshot, "_start", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Job(gpu).save()
+    assert pool.idle_bytes
+    assert not gpu.training.queue

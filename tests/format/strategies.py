@@ -1,0 +1,63 @@
+"""Hypothesis strategies for regions and rules, and plain slicing as the oracle."""
+
+from math import prod
+
+import numpy as np
+from hypothesis import strategies as st
+
+from asyncckpt.format.regions import Region
+from asyncckpt.format.rules import Rule
+
+shapes = st.lists(st.integers(0, 6), max_size=4).map(tuple)
+
+
+def orders(shape):
+    return st.just(()) | st.permutations(range(len(shape))).map(tuple)
+
+
+@st.composite
+def ranges(draw, limit):
+    if draw(st.booleans()):
+        return 0, limit
+    return tuple(sorted(draw(st.integers(0, limit)) for _ in range(2)))
+
+
+@st.composite
+def regions(draw, shape):
+    sides = [draw(ranges(length)) for length in shape]
+    size = tuple(stop - start for start, stop in sides)
+    offset = tuple(start for start, _ in sides)
+    return Region(offset, size, *draw(ranges(prod(size))), draw(orders(shape)))
+
+
+@st.composite
+def rules(draw, shape):
+    """A rule that fits ``shape``, and its number of members."""
+    cut = st.tuples(st.integers(0, max(len(shape) - 1, 0)), st.integers(1, 3))
+    cuts = tuple(draw(st.lists(cut, max_size=2 if shape else 0)))
+    slots, replicas = draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    offset = chunk = 0
+    if slots > 1 or draw(st.booleans()):
+        offset = draw(st.integers(0, 9))
+        chunk = -(-(offset + prod(shape)) // slots) + draw(st.integers(1, 4))
+    members = prod(parts for _, parts in cuts) * slots * replicas
+    return Rule(0, cuts, offset, chunk, replicas, draw(orders(shape))), members
+
+
+def numbered(shape):
+    return np.arange(prod(shape)).reshape(shape)
+
+
+def sliced(tensor, offset, size):
+    box = tuple(slice(at, at + length) for at, length in zip(offset, size, strict=True))
+    return tensor[(*box, ...)]
+
+
+def ordered(box, region):
+    return box.transpose(region.order or tuple(range(box.ndim)))
+
+
+def elements(shape, region):
+    """The row-major numbers of a region's elements, as they lie in its memory."""
+    box = sliced(numbered(shape), region.offset, region.size)
+    return ordered(box, region).flatten()[region.start : region.stop]

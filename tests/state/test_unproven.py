@@ -1,0 +1,199 @@
+"""State that ranks may hold differently is never taken for replicas."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from asyncckpt import (
+    AsyncCheckpointer,
+    MismatchError,
+    UnsupportedStateError,
+    UsageError,
+    list_checkpoints,
+)
+from tests.resume.harness import Job, digests, launches
+from tests.run.helpers import logged
+from tests.support.strategies import TinyLM, make_accelerator
+
+
+def assert_comes_back(source, model, path):
+    before = digests(model.state_dict())
+    checkpointer = AsyncCheckpointer(source, path)
+    checkpoint = checkpointer.save(1).result()
+    with torch.no_grad():
+        for param in model.parameters():
+            param.zero_()
+    checkpointer.load()
+    assert digests(model.state_dict()) == before
+    return checkpoint
+
+
+def stages_under_one_name(path):
+    torch.manual_seed(dist.get_rank())
+    stage = nn.Linear(64, 64)
+    checkpoint = assert_comes_back({"model": stage}, stage, path)
+    with pytest.raises(MismatchError, match="Each rank stored a model/weight"):
+        checkpoint.read("model/weight")
+    replicas = {"model": nn.parallel.DistributedDataParallel(stage)}
+    with pytest.raises(MismatchError, match=r"each rank apart(.|\n)*model/weight"):
+        AsyncCheckpointer(replicas, path).load()
+
+
+def a_layer_added_after_ddp(path):
+    job = Job("ddp")
+    job.model.module.late = nn.Linear(64, 64)  # each rank has its own seed
+    assert_comes_back(job.accelerator, job.model, path)
+
+
+def a_layer_thawed_after_ddp(path):
+    job = Job(
+        "ddp", freeze=True, make_optimizer=lambda m: torch.optim.SGD(m.parameters())
+    )
+    job.model.requires_grad_()
+    job.train(1)
+    assert_comes_back(job.accelerator, job.model, path)
+
+
+def a_layer_that_ddp_ignores(path):
+    torch.manual_seed(dist.get_rank())
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model._ddp_params_and_buffers_to_ignore = ["0.weight", "1.weight"]
+    assert_comes_back(
+        {"model": nn.parallel.DistributedDataParallel(model)}, model, path
+    )
+
+
+def ddp_under_torch_compile_is_stored_once(path):
+    for when, options in (("before", {}), ("by", {"dynamo_backend": "eager"})):
+        accelerator, model = make_accelerator("ddp", **options), nn.Linear(512, 512)
+        given = model if options else torch.compile(model, backend="eager")
+        prepared = accelerator.prepare(given)
+        assert "OptimizedModule" in repr(prepared)
+        checkpoint = assert_comes_back(accelerator, model, path / when)
+        assert checkpoint.nbytes < 1.1 * model.weight.nbytes
+        assert "model/weight" in checkpoint.names()
+
+
+def shards_beside_an_axis_that_no_weight_lies_on(path):
+    for axis in ("tp", "dp_replicate"):
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=(axis, "dp"))
+        torch.manual_seed(dist.get_rank())
+        model = fully_shard(nn.Linear(64, 64), mesh=mesh["dp"])
+        before = model.weight.to_local().clone()
+        checkpointer = AsyncCheckpointer({"model": model}, path / axis)
+        checkpointer.save(1).result()
+        model.weight.detach().zero_()
+        checkpointer.load()
+        assert torch.equal(model.weight.to_local(), before)
+
+
+def a_hook_on_a_sharded_module_is_not_called_and_draws_a_warning(path):
+    model = fully_shard(nn.Linear(64, 64), mesh=init_device_mesh("cpu", (2,)))
+    model.register_state_dict_post_hook(lambda *_: pytest.fail("it might gather"))
+    with logged() as lines:
+        for step in (1, 2):
+            AsyncCheckpointer({"model": model}, path).save(step).result()
+    assert sum("not called on a sharded module" in line for line in lines) == 1
+
+
+def assert_refused(source, path, error, text):
+    with pytest.raises(error, match=text):
+        AsyncCheckpointer(source, path).save(1)
+    assert list_checkpoints(path) == []
+
+
+def a_save_within_an_accumulation(path):
+    for strategy in ("ddp", "fsdp2", "zero2"):
+        job = Job(strategy, accumulation=4)
+        job.train(2)
+        assert_refused(job.accelerator, path, UsageError, "gradient accumulation")
+
+
+class Holder:
+    def state_dict(self):
+        return {"peers": [dist.group.WORLD]}
+
+    def load_state_dict(self, state):
+        raise AssertionError("it is never saved")
+
+
+def a_process_group_in_an_object(path):
+    text = r"(?=.*ProcessGroup)(?=.*holder.*peers)"
+    assert_refused({"holder": Holder()}, path, UnsupportedStateError, text)
+
+
+def the_module_inside_a_wrapper(path):
+    for strategy, text in (("zero2", "DeepSpeed engine"), ("fsdp1", "FullySharded")):
+        source = {"model": Job(strategy).model.module}
+        assert_refused(source, path, UnsupportedStateError, text)
+    job = Job("fsdp2")
+    job.model.unshard()  # as after a forward pass with no backward
+    source = {"model": job.model.embed}
+    assert_refused(source, path, UnsupportedStateError, "module that FSDP shards")
+
+
+def a_model_cast_after_deepspeed(path):
+    job = Job("zero2")
+    job.model.module.double()
+    assert_refused(job.accelerator, path, UnsupportedStateError, "no longer lies in")
+
+
+def zero_redundancy(path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = TinyLM()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    source = {"model": model, "optimizer": optimizer}
+    assert_refused(source, path, UnsupportedStateError, "ZeroRedundancyOptimizer")
+
+
+def weights_without_plain_values(path):
+    sparse = nn.ParameterList([torch.eye(3).to_sparse()])
+    for model, text in (
+        (nn.LazyLinear(3), "model/weight is not initialised"),
+        (nn.Linear(3, 3, device="meta"), "model/weight is on the meta device"),
+        (sparse, "model/0 is sparse"),
+    ):
+        assert_refused({"model": model}, path, UnsupportedStateError, text)
+
+
+KEPT = (
+    stages_under_one_name,
+    a_layer_added_after_ddp,
+    a_layer_thawed_after_ddp,
+    a_layer_that_ddp_ignores,
+    ddp_under_torch_compile_is_stored_once,
+    shards_beside_an_axis_that_no_weight_lies_on,
+    a_hook_on_a_sharded_module_is_not_called_and_draws_a_warning,
+)
+REFUSED = (
+    a_save_within_an_accumulation,
+    a_process_group_in_an_object,
+    the_module_inside_a_wrapper,
+    a_model_cast_after_deepspeed,
+    zero_redundancy,
+    weights_without_plain_values,
+)
+
+
+def check(case, root):
+    case(root / case.__name__)
+    return True
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    return launches(request, tmp_path_factory, lambda _: 2, check)
+
+
+@pytest.mark.parametrize("case", KEPT)
+def test_each_rank_gets_its_own_weights_back(runs, case):
+    assert runs(case) == [[True, True]]
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_the_first_save_is_refused_by_name(runs, case):
+    assert runs(case) == [[True, True]]
