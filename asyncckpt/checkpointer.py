@@ -21,6 +21,7 @@ from asyncckpt.run.options import (
     seconds_of,
 )
 from asyncckpt.run.pending import PendingSave
+from asyncckpt.run.reading import reading_of
 from asyncckpt.run.run import Run, raise_first, run_at
 from asyncckpt.run.signals import signals_of
 from asyncckpt.save import buffers
@@ -182,7 +183,9 @@ class AsyncCheckpointer:
         The result's ``epoch`` tells which one it is in.
         """
         self._run.warm(self._source, self._options)
-        return self._run.positions.batches(loader, epochs, self._source.loaders)
+        batches = self._run.positions.batches(loader, epochs, self._source.loaders)
+        reading_of(self._source).on_batches(self._run)
+        return batches
 
     def wait(self) -> None:
         """Block until the save in flight is committed and old ones are pruned.
@@ -215,6 +218,7 @@ class AsyncCheckpointer:
         if options.signals or options.every:
             run.schedule.stop()
         run.drop_fence()
+        reading_of(self._source).on_close(run)
         run.storage(options).close()
         run.flight, run.warmed_for = None, 0
         run.history.is_closed = True

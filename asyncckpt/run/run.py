@@ -48,9 +48,11 @@ class Run:
             self._storage = (given and dict(given), timeout), storage
         return self._storage[1]
 
-    def job(self, source: Source, options: Options) -> Job:
+    def job(
+        self, source: Source, options: Options, positions: Positions | None = None
+    ) -> Job:
         peers = options.peers()
-        return Job(source, self.positions, peers.rank, peers.ranks)
+        return Job(source, positions or self.positions, peers.rank, peers.ranks)
 
     def warm(self, source: Source, options: Options) -> None:
         """Have the buffer made ready, if there is news of how large it must be."""

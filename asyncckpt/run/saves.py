@@ -24,6 +24,7 @@ from asyncckpt.run import shutdown
 from asyncckpt.run.flight import Flight, Route, refuse_inside_on_commit
 from asyncckpt.run.options import Options
 from asyncckpt.run.pending import Failure, PendingSave
+from asyncckpt.run.reading import reading_of
 from asyncckpt.run.run import Run, all_runs, raise_first
 from asyncckpt.save.saving import Request
 from asyncckpt.save.snapshot import Snapshot, collector_paused
@@ -115,7 +116,7 @@ def _request(
 
 @collector_paused()
 def _snapshot(run: Run, source: Source, options: Options) -> Snapshot:
-    job = run.job(source, options)
+    job = run.job(source, options, reading_of(source).positions_to_save(run))
     state = capture(job, overlap=options.overlap)
     plan = run.planner.plan(state, job.layout.rank)
     try:

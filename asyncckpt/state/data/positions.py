@@ -22,6 +22,19 @@ class Positions:
         self._prepared: dict[int, Track] = {}
         self._others: list[Track] = []
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether ``batches`` has yet to be called for a position that was loaded."""
+        return any(map(_is_waiting, self._tracks))
+
+    @property
+    def is_in_loop(self) -> bool:
+        return any(track.driver() is not None for track in self._tracks)
+
+    @property
+    def _tracks(self) -> list[Track]:
+        return [*self._prepared.values(), *self._others]
+
     def batches(
         self, loader: Iterable[T], epochs: int | None, prepared: Sequence[object]
     ) -> Batches[T]:
@@ -38,8 +51,7 @@ class Positions:
                 f"batches() needs a DataLoader or another iterable, not "
                 f"{type(loader).__name__}."
             )
-        tracks = [*self._prepared.values(), *self._others]
-        track = next((t for t in tracks if t.loader() is loader), None)
+        track = next((t for t in self._tracks if t.loader() is loader), None)
         if track is None:
             index = next((i for i, p in enumerate(prepared) if p is loader), None)
             if index is None:
