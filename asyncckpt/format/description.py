@@ -15,6 +15,7 @@ class Adapter(Struct, frozen=True, omit_defaults=True):
     prefix: str = ""  # what PEFT's file has before the model's own names
     also: list[str] = []  # weights of the base model that were trained or resized
     others: list[str] = []  # the adapters that were not active
+    without: list[str] = []  # names of its weights that PEFT ties again at a load
 
 
 class Description(Struct, frozen=True, omit_defaults=True):

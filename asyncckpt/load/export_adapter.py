@@ -37,6 +37,8 @@ def adapter_names(adapter: Adapter, names: Collection[str]) -> dict[str, str]:
     chosen, also = {}, set(adapter.also)
     is_prompt = adapter.config.get("peft_type") in _PROMPTS
     for name in names:
+        if name in adapter.without:
+            continue
         if name == f"prompt_encoder.{adapter.name}.embedding.weight":
             chosen["prompt_embeddings"] = name
         elif written := _without_adapter(name, adapter.name):

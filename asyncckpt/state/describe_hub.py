@@ -97,7 +97,14 @@ def peft_model(model: Any, named: Named) -> Description:
     ]
     others = [other for other in model.peft_config if other != name]
     prefix = "" if is_wrapper else "base_model.model."
-    return Description("peft", adapter=Adapter(name, config, prefix, also, others))
+    without = [key for key in named if _is_tied_tokens(model, key)]
+    adapter = Adapter(name, config, prefix, also, others, without)
+    return Description("peft", adapter=adapter)
+
+
+def _is_tied_tokens(model: Any, key: str) -> bool:
+    layer, found, _ = key.partition(".trainable_tokens_delta.")
+    return bool(found and getattr(model.get_submodule(layer), "tied_adapter", None))
 
 
 def _active_adapters(model: Any) -> list[str]:

@@ -5,12 +5,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from asyncckpt import UnsupportedStateError, UsageError
 from asyncckpt.load.export import export
 from tests.export.helpers import logits, names_in, read_json, saved, scramble
-from tests.export.test_transformers import llama
+from tests.export.test_transformers import SMALL, llama, t5
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -59,6 +59,20 @@ def test_the_adapter_is_the_one_that_peft_saves(kind, base, tmp_path):
     weights = [load_file(f / "adapter_model.safetensors") for f in (ours, theirs)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert torch.equal(logits(PeftModel.from_pretrained(base(), ours)), logits(model))
+
+
+def tied_llama():
+    return LlamaForCausalLM(LlamaConfig(**SMALL, tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize(("network", "target"), [(tied_llama, "q_proj"), (t5, "q")])
+def test_trainable_tokens_of_tied_layers_are_written_once(network, target, tmp_path):
+    config = LoraConfig(trainable_token_indices=[3, 9], target_modules=[target])
+    model = scramble(get_peft_model(network(), config))
+    ours, theirs = exported(model, tmp_path), tmp_path / "theirs"
+    model.save_pretrained(theirs, save_embedding_layers=False)
+    weights = [load_file(f / "adapter_model.safetensors") for f in (ours, theirs)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_base_weights_that_were_trained_go_with_the_adapter(base, tmp_path):
