@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from asyncckpt.errors import CheckpointNotFoundError, some
 from asyncckpt.format.best import Best, ranked
 from asyncckpt.format.values import decode_metadata
-from asyncckpt.storage import Storage
+from asyncckpt.log import logger
+from asyncckpt.storage import Entry, Storage
 from asyncckpt.storage.catalog import Commit, all_commits, newest_first
 
+# What accelerate and its examples, Trainer and DeepSpeed call theirs.
+_OTHER_TOOLS = re.compile(
+    r"(checkpoint[-_]|step_|epoch_|global_step)\d+"
+    r"|random_states_0\.pkl|trainer_state\.json"
+)
 
-def newest(storage: Storage) -> Iterator[Commit]:
-    """Newest first, and at least one."""
+
+def newest(storage: Storage, *, may_be_new: bool = False) -> Iterator[Commit]:
+    """Newest first, and at least one unless the run ``may_be_new``."""
     commits = newest_first(storage)
-    first = next(commits, None)
-    if first is None:
+    if first := next(commits, None):
+        yield first
+        yield from commits
+    elif not may_be_new:
         raise none_in(storage)
-    yield first
-    yield from commits
+    elif hint := _other_tools_hint(storage.list()):
+        logger.warning("Nothing was loaded from %s.%s", storage.location, hint)
 
 
 def of_step(storage: Storage, step: int) -> Commit:
@@ -60,9 +70,20 @@ def none_in(storage: Storage) -> CheckpointNotFoundError:
         f"{storage.location} holds no committed checkpoint. Give the path of a run, "
         "or of one step-... folder in it."
     )
-    for entry in storage.list():
+    entries = storage.list()
+    for entry in entries:
         if entry.is_folder and entry.name.endswith("async-checkpoints"):
             text += f" Did you mean {storage.location / entry.name}?"
     if storage.location.name.isdecimal():
         text += " If you meant a step, pass it as an int."
-    return CheckpointNotFoundError(text)
+    return CheckpointNotFoundError(text + _other_tools_hint(entries))
+
+
+def _other_tools_hint(entries: list[Entry]) -> str:
+    names = [entry.name for entry in entries if _OTHER_TOOLS.fullmatch(entry.name)]
+    if not names:
+        return ""
+    return (
+        f" It holds {some(names, 3)}, which another tool seems to have saved. Only "
+        "that tool can load it: docs/migration.md shows how to move a job over."
+    )

@@ -28,7 +28,7 @@ from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.restore import Restoration
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Location, Storage
-from asyncckpt.storage.catalog import Commit, newest_first
+from asyncckpt.storage.catalog import Commit
 
 Which = int | str | os.PathLike[str] | Best | Checkpoint | None
 
@@ -144,10 +144,8 @@ def _candidates(storage: Storage, run: Run, asked: _Asked) -> Iterator[Commit]:
         yield choice.best_of(storage, asked.best, run.history.lineage)
     elif asked.step is not None:
         yield choice.of_step(storage, asked.step)
-    elif asked.location == run.location:
-        yield from newest_first(storage)
     else:
-        yield from choice.newest(storage)
+        yield from choice.newest(storage, may_be_new=asked.location == run.location)
 
 
 def _finish(run: Run, loaded: Loaded, asked: _Asked, seconds: float) -> Checkpoint:

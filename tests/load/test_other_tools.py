@@ -1,0 +1,37 @@
+"""A folder of another tool's checkpoints is not passed over in silence."""
+
+import pytest
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch import nn
+
+from asyncckpt import AsyncCheckpointer, CheckpointNotFoundError, open_checkpoint
+from tests.run.helpers import logged
+
+
+@pytest.fixture
+def accelerator():
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(nn.Linear(1, 1))
+    yield accelerator
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("folder", ["", "checkpoint-500", "checkpoint_0", "step_20"])
+def test_a_load_points_to_the_migration(accelerator, tmp_path, folder):
+    accelerator.save_state(tmp_path / folder)
+    with pytest.raises(CheckpointNotFoundError, match=r"another tool.*migration"):
+        open_checkpoint(tmp_path)
+    with logged() as lines, AsyncCheckpointer(accelerator, tmp_path) as checkpointer:
+        assert checkpointer.load() is None
+        checkpointer.save(1)
+        assert checkpointer.load().step == 1
+    assert sum("another tool" in line for line in lines) == 1
+
+
+def test_other_files_draw_no_warning(accelerator, tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "config.json").touch()
+    with logged() as lines:
+        assert AsyncCheckpointer(accelerator, tmp_path).load() is None
+    assert not lines
