@@ -8,6 +8,7 @@ import typer
 
 from asyncckpt.cli.options import AsJson, StorageOptions, open_storage
 from asyncckpt.cli.output import Column, Exit, count_text, print_json, print_table, say
+from asyncckpt.errors import CheckpointNotFoundError
 from asyncckpt.log import size_text
 from asyncckpt.save.gc import Leftover, find_leftovers, remove
 from asyncckpt.storage import Storage
@@ -40,6 +41,10 @@ def gc(
     """Clear the saves that will never commit. It never deletes a checkpoint."""
     storage = open_storage(path, storage_options)
     leftovers = find_leftovers(storage, job_ended=job_ended)
+    if not (leftovers or storage.location.is_local or storage.list()):
+        raise CheckpointNotFoundError(
+            f"There is nothing at {storage.location}. Give the path of a run."
+        )
     results = [_clear(storage, leftover, delete) for leftover in leftovers]
     if as_json:
         print_json(results)

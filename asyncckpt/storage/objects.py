@@ -211,7 +211,9 @@ def refusal(
     elif passing:
         remedy = "The store is overloaded or down: try later, or raise timeout."
     else:
-        remedy = "Check the endpoint, the region and storage_options."
+        remedy = (
+            "Check the bucket's name, the endpoint, the region and storage_options."
+        )
     reason = redacted(reason, secrets_in(reply.request.headers))
     cause = f"the store answered {status} {reason}"
     return Fault(cause, remedy, passing=passing, unclear=unclear)

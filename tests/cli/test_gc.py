@@ -120,3 +120,9 @@ def test_it_clears_a_bucket(moto):
     assert verdicts(url, "--delete", "--storage-options", options) == {10: "deleted"}
     assert "Contents" not in client.list_objects_v2(Bucket=bucket, Prefix=folder)
     assert cli("verify", url, "--storage-options", options).code == 0
+
+
+def test_a_mistyped_path_in_a_bucket_is_not_a_clean_run(moto):
+    options = json.dumps(moto.options)
+    outcome = cli("gc", moto.fresh_url(), "--storage-options", options)
+    assert (outcome.code, "There is nothing at" in outcome.err) == (3, True)
