@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.support.ranks import run_ranks
 from tests.support.strategies import build, full_weights, train_step
 
 PAGE = Path(__file__).parents[2] / "docs" / "migration.md"
-EPOCHS, OLD_STEP = 3, 3  # an epoch is 2 updates of 2 batches
+EPOCHS, OLD_STEP = 3, 3  # an epoch is 2 updates, and the first has 2 batches
 
 
 def run_snippet(heading, **names):
@@ -28,8 +29,10 @@ def run_snippet(heading, **names):
 class WithAccelerate:
     heading = "`accelerator.save_state`"
 
-    def __init__(self, strategy, seed):
-        *self.job, self.loader = build(strategy, seed=seed, accumulation=2, samples=16)
+    def __init__(self, strategy, seed, samples=16):
+        *self.job, self.loader = build(
+            strategy, seed=seed, accumulation=2, samples=samples
+        )
         self.names = {"accelerator": self.job[0]}
         self.save_the_old_way = self.job[0].save_state
 
@@ -56,7 +59,12 @@ class WithDeepSpeed:
         return local_state(self.job)
 
 
-JOBS = {"ddp": WithAccelerate, "zero2": WithAccelerate, "engine_zero3": WithDeepSpeed}
+JOBS = {
+    "ddp": partial(WithAccelerate, "ddp"),
+    "ddp_short_update": partial(WithAccelerate, "ddp", samples=12),
+    "zero2": partial(WithAccelerate, "zero2"),
+    "engine_zero3": partial(WithDeepSpeed, "engine_zero3"),
+}
 
 
 def all_batches(loader):
@@ -66,7 +74,7 @@ def all_batches(loader):
 
 
 def go_on(folder, name, seed):
-    job = JOBS[name](name, seed)
+    job = JOBS[name](seed)
     checkpointer = run_snippet(
         job.heading,
         **job.names,
@@ -81,9 +89,9 @@ def go_on(folder, name, seed):
 def run_and_move(folder):
     results = {}
     for name, make in JOBS.items():
-        job = make(name, 0)
+        job = make(0)
         batches = all_batches(job.loader)
-        for batch in islice(batches, 2 * OLD_STEP):
+        for batch in islice(batches, len(job.loader) + 2):
             job.step(batch)
         job.save_the_old_way(str(folder / "old" / name))
         dist.barrier()
