@@ -20,8 +20,8 @@ from asyncckpt.run.options import (
     retention_of,
     seconds_of,
 )
+from asyncckpt.run.other_paths import warn_if_loaded_elsewhere
 from asyncckpt.run.pending import PendingSave
-from asyncckpt.run.reading import reading_of
 from asyncckpt.run.run import Run, raise_first, run_at
 from asyncckpt.run.signals import signals_of
 from asyncckpt.save import buffers
@@ -182,9 +182,12 @@ class AsyncCheckpointer:
         ``epochs`` is the run's total; ``None`` means the rest of the current epoch.
         The result's ``epoch`` tells which one it is in.
         """
-        self._run.warm(self._source, self._options)
-        batches = self._run.positions.batches(loader, epochs, self._source.loaders)
-        reading_of(self._source).on_batches(self._run)
+        run = self._run
+        run.warm(self._source, self._options)
+        is_first = run.positions.is_empty
+        batches = run.positions.batches(loader, epochs, self._source.loaders)
+        if is_first:
+            warn_if_loaded_elsewhere(run, loader)
         return batches
 
     def wait(self) -> None:
@@ -218,7 +221,6 @@ class AsyncCheckpointer:
         if options.signals or options.every:
             run.schedule.stop()
         run.drop_fence()
-        reading_of(self._source).on_close(run)
         run.storage(options).close()
         run.flight, run.warmed_for = None, 0
         run.history.is_closed = True

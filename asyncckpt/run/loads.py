@@ -19,7 +19,6 @@ from asyncckpt.ranks.peers import collectives_so_far
 from asyncckpt.run import report
 from asyncckpt.run.flight import refuse_inside_on_commit
 from asyncckpt.run.options import Options, flag_of
-from asyncckpt.run.reading import reading_of
 from asyncckpt.run.run import Run, all_runs
 from asyncckpt.run.saves import warn_of_hooks
 from asyncckpt.save import buffers
@@ -78,10 +77,8 @@ def load(
             run.history.spared.update(loading.damaged)
             run.warmed_for = 0
             run.warm(source, options)
-    notes = [] if asked.only else reading_of(source).on_load(run)
     if loaded is None:
         return None
-    loaded.notes += notes
     checkpoint = _finish(run, loaded, asked, time.monotonic() - started)
     if peers.rank == 0:
         report.log_load(checkpoint, loaded.notes)

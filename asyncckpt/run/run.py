@@ -36,6 +36,7 @@ class Run:
         self.metrics: dict[str, float] = {}
         self.warmed_for = 0  # how many objects the source had then
         self.warned_of_hooks = False
+        self.warned_of_position = False
         self._failures: list[Failure] = []
         self._last_failed = False
         self._storage: tuple[object, Storage] | None = None
@@ -48,11 +49,9 @@ class Run:
             self._storage = (given and dict(given), timeout), storage
         return self._storage[1]
 
-    def job(
-        self, source: Source, options: Options, positions: Positions | None = None
-    ) -> Job:
+    def job(self, source: Source, options: Options) -> Job:
         peers = options.peers()
-        return Job(source, positions or self.positions, peers.rank, peers.ranks)
+        return Job(source, self.positions, peers.rank, peers.ranks)
 
     def warm(self, source: Source, options: Options) -> None:
         """Have the buffer made ready, if there is news of how large it must be."""

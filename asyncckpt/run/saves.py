@@ -23,8 +23,8 @@ from asyncckpt.ranks.peers import collectives_so_far
 from asyncckpt.run import shutdown
 from asyncckpt.run.flight import Flight, Route, refuse_inside_on_commit
 from asyncckpt.run.options import Options
+from asyncckpt.run.other_paths import warn_if_read_elsewhere
 from asyncckpt.run.pending import Failure, PendingSave
-from asyncckpt.run.reading import reading_of
 from asyncckpt.run.run import Run, all_runs, raise_first
 from asyncckpt.save.saving import Request
 from asyncckpt.save.snapshot import Snapshot, collector_paused
@@ -106,6 +106,8 @@ def _request(
             hooks.save(scratch)
         elif not options.run_hooks:
             warn_of_hooks(run, hooks, options)
+        if options.peers().rank == 0:
+            warn_if_read_elsewhere(run, source)
         snapshot = _snapshot(run, source, options)
         undo.pop_all()
     run.lift_fence = snapshot.lift_fence
@@ -116,7 +118,7 @@ def _request(
 
 @collector_paused()
 def _snapshot(run: Run, source: Source, options: Options) -> Snapshot:
-    job = run.job(source, options, reading_of(source).positions_to_save(run))
+    job = run.job(source, options)
     state = capture(job, overlap=options.overlap)
     plan = run.planner.plan(state, job.layout.rank)
     try:

@@ -103,14 +103,6 @@ class Source:
             )
 
     @property
-    def identity(self) -> object | None:
-        """What two sources of one job have in common: a mapping may be made anew."""
-        models = (
-            each for each in self._mapping.values() if isinstance(each, nn.Module)
-        )
-        return self.accelerator or next(map(unwrap, models), None)
-
-    @property
     def project_dir(self) -> str | None:
         return self.accelerator.project_dir if self.accelerator else None
 

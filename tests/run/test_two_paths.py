@@ -1,6 +1,8 @@
-"""One job that saves to two paths, and reads its data through one of them."""
+"""Each path has a data position of its own, and mixing them up is not silent."""
 
+import shutil
 from itertools import islice
+from pathlib import Path
 
 import pytest
 from accelerate import Accelerator
@@ -8,7 +10,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 from torch.utils.data import DataLoader
 
-from asyncckpt import AsyncCheckpointer
+from asyncckpt import AsyncCheckpointer, open_checkpoint
 from tests.run.helpers import logged
 
 ALL = list(range(10))
@@ -24,20 +26,26 @@ class Job:
             self.accelerator = Accelerator(cpu=True)
             self.model, self.loader = self.accelerator.prepare(self.model, self.loader)
 
-    def at(self, name):
+    def at(self, name, **options):
         source = self.accelerator or {"model": self.model}
-        return AsyncCheckpointer(source, self.folder / name)
+        return AsyncCheckpointer(source, self.folder / name, **options)
 
     def read(self, name, count=None):
         batches = self.at(name).batches(self.loader, epochs=1)
         return [int(batch) for batch in islice(batches, count)]
 
 
-@pytest.fixture(params=["accelerator", "mapping"])
-def new_job(request, tmp_path):
-    yield lambda: Job(request.param, tmp_path)
+@pytest.fixture(autouse=True)
+def _as_a_new_process(monkeypatch):
+    monkeypatch.setattr("asyncckpt.run.run._runs", {})
+    yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@pytest.fixture(params=["accelerator", "mapping"])
+def new_job(request, tmp_path):
+    return lambda: Job(request.param, tmp_path)
 
 
 def rest_after(checkpoint, job):
@@ -45,80 +53,69 @@ def rest_after(checkpoint, job):
     return job.read("resumed")
 
 
-def saved_at_six(job, name="old"):
-    job.read(name, 6)
-    return job.at(name).save(6).result()
+def saved_at_six(job):
+    job.read("old", 6)
+    return job.at("old").save(6).result()
 
 
-def test_a_save_to_a_second_path_holds_the_loops_position(new_job):
+def warnings_in(lines):
+    return [line for line in lines if not line.startswith(("Saved", "Loaded"))]
+
+
+def test_a_save_beside_another_paths_loop_warns_once(new_job):
     job = new_job()
-    for step, _ in enumerate(job.at("near").batches(job.loader, epochs=1), 1):
-        if step == 6:
-            job.at("near").save(step).result()
-            far = job.at("far").save(step).result()
-    assert rest_after(far, new_job()) == ALL[6:]
+    with logged() as lines:
+        for step, _ in enumerate(job.at("near").batches(job.loader, epochs=1)):
+            if step in (3, 6):
+                job.at("near").save(step).result()
+                job.at("far").save(step).result()
+    (line,) = warnings_in(lines)
+    assert line.startswith(f"Saves to {job.at('far').path} do not hold")
+    assert job.at("near").path in line
 
 
-def test_a_second_path_follows_the_loop_and_not_its_own_load(new_job):
-    old, job = saved_at_six(new_job()), new_job()
+def test_a_save_warns_between_loops_and_of_a_loaded_position_gone_stale(tmp_path):
+    old, job = saved_at_six(Job("accelerator", tmp_path)), Job("accelerator", tmp_path)
     job.at("far").load(old)
     job.at("near").load(old)
+    assert job.read("near", 2) == [6, 7]
     with logged() as lines:
-        assert job.read("near", 2) == [6, 7]
-    assert not lines
-    assert rest_after(job.at("far").save(8).result(), new_job()) == ALL[8:]
+        job.at("far").save(8).result()
+    (line,) = warnings_in(lines)
+    assert "do not hold the data position" in line
 
 
-def test_a_checkpoint_that_is_loaded_and_saved_elsewhere_keeps_its_position(new_job):
-    old, job = saved_at_six(new_job()), new_job()
-    job.at("first").load(old)
-    assert rest_after(job.at("copy").save(6).result(), new_job()) == ALL[6:]
-
-
-def test_each_path_that_reads_has_a_position_of_its_own(new_job):
-    job = new_job()
-    assert job.read("first", 6) == ALL[:6]
-    assert job.read("second") == ALL
-    assert rest_after(job.at("first").save(6).result(), new_job()) == ALL[6:]
-
-
-@pytest.mark.parametrize("sign", ["close", "load", "another job"])
-def test_a_new_run_does_not_save_the_position_of_the_one_before(new_job, sign):
-    job = new_job()
-    job.read("first", 6)
-    if sign == "close":
-        job.at("first").close()
-    elif sign == "load":
-        assert job.at("second").load() is None
-    else:
-        job = new_job()
-    assert rest_after(job.at("second").save(0).result(), new_job()) == ALL
-
-
-@pytest.mark.parametrize("call", ["close", "load"])
-def test_an_open_loop_is_followed_whatever_the_handles_do(new_job, call):
-    job = new_job()
-    for step, _ in enumerate(job.at("near").batches(job.loader, epochs=1), 1):
-        if step == 6:
-            job.at("near").close() if call == "close" else job.at("far").load()
-            far = job.at("far").save(step).result()
-    assert rest_after(far, new_job()) == ALL[6:]
-
-
-def test_reading_through_another_path_than_the_load_draws_one_warning(new_job):
+def test_reading_through_another_path_than_the_load_warns_once(new_job):
     old, job = saved_at_six(new_job()), new_job()
     job.at("far").load(old)
     with logged() as lines:
         assert job.read("near", 2) + job.read("near") == ALL
     (line,) = lines
-    assert f"loaded through the checkpointer of {job.at('far').path}" in line
+    assert "loaded, but by the checkpointer of" in line
 
 
-def test_a_load_that_does_not_move_the_open_loop_says_so(new_job):
-    old, job = saved_at_six(new_job()), new_job()
-    batches = job.at("near").batches(job.loader, epochs=1)
-    next(batches)
-    (note,) = job.at("far").load(old).notes
-    assert f"checkpointer of {job.at('near').path} does not use it" in note
-    assert int(next(batches)) == 1
-    assert rest_after(job.at("far").save(2).result(), new_job()) == ALL[2:]
+def test_a_second_phase_starts_afresh_and_so_does_its_resume(new_job):
+    job = new_job()
+    job.at("second").load(saved_at_six(job), only=["model"])
+    start = job.at("second").save(0).result()
+    assert job.read("second") == rest_after(start, new_job()) == ALL
+
+
+def test_a_folder_copied_from_on_commit_and_back_goes_on(new_job, tmp_path):
+    def copy(checkpoint, to="far"):
+        shutil.copytree(checkpoint.path, tmp_path / to / Path(checkpoint.path).name)
+
+    def save(job, name, step):
+        with job.at(name, on_commit=copy) as checkpointer:
+            checkpointer.save(step)
+
+    job = new_job()
+    for step in (3, 6):
+        job.read("lost", 3)
+        save(job, "lost", step)
+    copy(open_checkpoint(tmp_path / "far"), "near")
+    job = new_job()
+    job.at("near").load()
+    assert job.read("near", 2) == [6, 7]
+    save(job, "near", 8)
+    assert rest_after(tmp_path / "far", new_job()) == ALL[8:]

@@ -23,17 +23,27 @@ class Positions:
         self._others: list[Track] = []
 
     @property
-    def is_waiting(self) -> bool:
-        """Whether ``batches`` has yet to be called for a position that was loaded."""
-        return any(map(_is_waiting, self._tracks))
-
-    @property
-    def is_in_loop(self) -> bool:
-        return any(track.driver() is not None for track in self._tracks)
-
-    @property
     def _tracks(self) -> list[Track]:
         return [*self._prepared.values(), *self._others]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._tracks
+
+    @property
+    def has_loader(self) -> bool:
+        return any(track.origin is not None for track in self._tracks)
+
+    def reads(self, prepared: Sequence[object]) -> bool:
+        """Whether a loop is open, or has been on one of the ``prepared`` loaders."""
+        return any(
+            track.driver() is not None or any(track.loader() is p for p in prepared)
+            for track in self._tracks
+        )
+
+    def awaits(self, loader: object) -> bool:
+        """Whether a position was loaded for data of its length, and is still unused."""
+        return _awaits(self._tracks, View(loader))
 
     def batches(
         self, loader: Iterable[T], epochs: int | None, prepared: Sequence[object]
@@ -139,10 +149,16 @@ def _is_waiting(track: Track) -> bool:
     return track.restored and not track.claimed
 
 
+def _awaits(tracks: Iterable[Track], view: View) -> bool:
+    return any(
+        _is_waiting(t) and t.place["shape"]["samples"] == view.shape()["samples"]
+        for t in tracks
+    )
+
+
 def _warn_if_waiting(tracks: Iterable[Track], view: View, kind: str) -> None:
     """Taking that position would be a guess: this loader may serve another purpose."""
-    samples = view.shape()["samples"]
-    if any(_is_waiting(t) and t.place["shape"]["samples"] == samples for t in tracks):
+    if _awaits(tracks, view):
         logger.warning(
             "This loader starts from its first epoch. The checkpoint has a position "
             "for data of its length, but in a loader that was %s. To go on from "

@@ -57,7 +57,7 @@ def plan_data(context: Context, name: str) -> None:
         if not state:
             context.notes.append(
                 "No data position was restored, since the saved run did not read its "
-                "loader through checkpointer.batches()."
+                "loader through batches() on the checkpointer that saved."
             )
         return lambda: context.notes.extend(
             positions.restore(state, same_world=context.same_ranks)
