@@ -10,7 +10,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from accelerate.state import AcceleratorState, GradientState
 from transformers import Trainer, TrainerCallback
 
 from asyncckpt import (
@@ -32,6 +31,7 @@ from tests.integrations.trainers import (
     samples,
     steps_of,
 )
+from tests.support.accelerators import forget_accelerate
 
 # One process: an epoch is 7 updates.
 SHORT = {"max_steps": 6}
@@ -48,8 +48,7 @@ def leave_no_global_state():
     with mock.patch.dict(os.environ):
         yield
     gc.unfreeze()
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    forget_accelerate()
 
 
 def steps_in(trainer):

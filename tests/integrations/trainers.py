@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType, PartialState
-from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import IterableDataset
 from transformers import (
     GPT2Config,
@@ -23,6 +22,7 @@ from asyncckpt.integrations.transformers import (
     AsyncCheckpointMixin,
     AsyncCheckpointTrainer,
 )
+from tests.support.accelerators import forget_accelerate
 from tests.support.gathers import assert_sharded, full_weights
 
 VOCAB = 31
@@ -185,8 +185,7 @@ def outcome(trainer, strategy="ddp"):
 
 def _switch(strategy):
     """The arguments for ``strategy``, and the state in which they work on a CPU."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    forget_accelerate()
     transformers.integrations.deepspeed.unset_hf_deepspeed_config()
     for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP"):
         os.environ.pop(name, None)

@@ -2,11 +2,11 @@
 
 import pytest
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 
 from asyncckpt import AsyncCheckpointer, CheckpointNotFoundError, open_checkpoint
 from tests.run.helpers import logged
+from tests.support.accelerators import forget_accelerate
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def accelerator():
     accelerator = Accelerator(cpu=True)
     accelerator.prepare(nn.Linear(1, 1))
     yield accelerator
-    AcceleratorState._reset_state(reset_partial_state=True)
+    forget_accelerate()
 
 
 @pytest.mark.parametrize("folder", ["", "checkpoint-500", "checkpoint_0", "step_20"])

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 from torch.utils.data import DataLoader
 
 from asyncckpt import AsyncCheckpointer, open_checkpoint
 from tests.run.helpers import logged
+from tests.support.accelerators import forget_accelerate
 
 ALL = list(range(10))
 
@@ -39,8 +39,7 @@ class Job:
 def _as_a_new_process(monkeypatch):
     monkeypatch.setattr("asyncckpt.run.run._runs", {})
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    forget_accelerate()
 
 
 @pytest.fixture(params=["accelerator", "mapping"])

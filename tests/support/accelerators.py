@@ -37,10 +37,14 @@ def make_accelerator(strategy, *, zero=None, deepspeed_config=None, **kwargs):
     return accelerator
 
 
-def _reset():
-    """Forget accelerate's singletons, but keep the process group."""
+def forget_accelerate():
+    """Forget its singletons, but keep the process group."""
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+def _reset():
+    forget_accelerate()
     for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP"):
         os.environ.pop(name, None)
     # accelerate would choose "cpu:0", which FSDP1 rejects as unequal to "cpu".

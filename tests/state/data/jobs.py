@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.state import AcceleratorState, GradientState
 from torch.utils import data
 
 from asyncckpt.format import values
 from asyncckpt.log import logger
 from asyncckpt.state import rng
 from asyncckpt.state.data import Positions
+from tests.support.accelerators import forget_accelerate
 
 CPU = torch.device("cpu")
 EPOCHS = 3
@@ -151,8 +151,7 @@ class Job:
     """What a fresh process would build. ``seed`` reaches every generator."""
 
     def __init__(self, case, seed):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        forget_accelerate()
         seed_all(seed)
         self.accelerator = Accelerator(
             cpu=True,

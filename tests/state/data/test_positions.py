@@ -9,7 +9,6 @@ from itertools import islice
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState, GradientState
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -25,6 +24,7 @@ from tests.state.data.jobs import (
     own_generator,
     warnings_logged,
 )
+from tests.support.accelerators import forget_accelerate
 
 noisy = partial(Numbers, noisy=True)
 SHUFFLED = case(noisy, shuffle=True, generator=own_generator)  # 6 batches an epoch
@@ -37,8 +37,7 @@ both = pytest.mark.parametrize("each", [SHUFFLED, UNPREPARED], ids=["prepared", 
 @pytest.fixture(autouse=True)
 def _forget_accelerate():
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    forget_accelerate()
 
 
 def recorded(each):
