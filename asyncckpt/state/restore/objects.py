@@ -1,4 +1,4 @@
-"""Plans the load of schedulers, scalers, counters, users' objects, data and RNG."""
+"""Plans the load of schedulers, scalers, counters, users' objects and the RNG."""
 
 from __future__ import annotations
 
@@ -46,24 +46,7 @@ def plan_object(context: Context, name: str) -> None:
             return lambda: None
         return partial(obj.load_state_dict, state)
 
-    _plan(context, name, prepare, obj)
-
-
-def plan_data(context: Context, name: str) -> None:
-    positions = context.job.positions
-
-    def prepare(state: Any) -> Step:
-        positions.check(state)
-        if not state:
-            context.notes.append(
-                "No data position was restored, since the saved run did not read its "
-                "loader through batches() on the checkpointer that saved."
-            )
-        return lambda: context.notes.extend(
-            positions.restore(state, same_world=context.same_ranks)
-        )
-
-    _plan(context, name, prepare)
+    plan_values(context, name, prepare, obj)
 
 
 def plan_rng(context: Context, name: str) -> None:
@@ -80,10 +63,10 @@ def plan_rng(context: Context, name: str) -> None:
         )
         return partial(rng.derive, state, min(layout.twins or [layout.rank]), device)
 
-    _plan(context, name, prepare)
+    plan_values(context, name, prepare)
 
 
-def _plan(
+def plan_values(
     context: Context, name: str, prepare: Callable[[Any], Step], obj: Any = None
 ) -> None:
     packed = context.packed(name)

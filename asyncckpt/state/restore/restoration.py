@@ -11,8 +11,9 @@ from asyncckpt.format.pieces import Want
 from asyncckpt.format.saved import Saved
 from asyncckpt.state.job import Job
 from asyncckpt.state.restore.context import Context, Step
+from asyncckpt.state.restore.data import plan_data
 from asyncckpt.state.restore.models import MISSING, plan_extras, plan_weights
-from asyncckpt.state.restore.objects import plan_data, plan_object, plan_rng
+from asyncckpt.state.restore.objects import plan_object, plan_rng
 from asyncckpt.state.restore.optimizers import plan_optimizer
 
 # These come and go with the strategy and the precision.
