@@ -1,5 +1,8 @@
+import multiprocessing
+import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +11,7 @@ import torch
 from asyncckpt import room
 from asyncckpt.errors import HostMemoryError
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 V2 = ("memory.max", "memory.current", "")
 
@@ -23,6 +26,7 @@ def node(tmp_path, monkeypatch):
     for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("SLURM_NTASKS_PER_NODE", raising=False)
+    monkeypatch.setenv("MASTER_ADDR", str(tmp_path))  # a job with no claims yet
 
 
 def cgroup(folder, names, limit, used, cached=0):
@@ -56,43 +60,79 @@ def test_a_container_finds_its_limit_at_the_root(tmp_path):
     assert room.available() == 0
 
 
-def test_the_refusal_gives_the_nodes_figures(monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(room, "_held_by_siblings", lambda: 0)
-    room.check_room(12 * GIB)
-    figures = r"13\.0 GiB .* 104\.0 GiB for the 8 on this node, but only 100\.0 GiB"
-    with pytest.raises(HostMemoryError, match=figures):
-        room.check_room(13 * GIB)
-
-
-def test_ranks_that_take_no_part_need_no_room(monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    room.check_room(90 * GIB, saving=1)
-    with pytest.raises(HostMemoryError, match=r"101\.0 GiB .* only 100\.0 GiB"):
-        room.check_room(101 * GIB, saving=1)
-
-
-def test_a_slow_rank_is_not_refused_because_the_others_have_theirs(monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(room, "_held_by_siblings", lambda: 7 * 60 * GIB)
-    room.check_room(60 * GIB)
-
-
-def test_a_siblings_buffer_is_told_from_its_other_memory(monkeypatch):
-    script = """if True:
+@contextmanager
+def other_rank(claimed, filled=0):
+    """A process that has claimed a buffer, and filled some of it and other memory."""
+    script = f"""if True:
         import mmap, sys
-        buffer, other = (mmap.mmap(-1, 8 << 20, flags=mmap.MAP_PRIVATE) for _ in "ab")
+        from asyncckpt import room
+        claim = room.Claim({claimed})
+        buffer, other = (mmap.mmap(-1, 64 << 20, flags=mmap.MAP_PRIVATE) for _ in "ab")
         buffer.madvise(mmap.MADV_DONTFORK)
-        buffer[:] = other[:] = b"x" * (8 << 20)
+        buffer[:{filled}] = other[:{filled}] = b"x" * {filled}
         print(flush=True)
         sys.stdin.read()
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], **pipes) as sibling:
-        sibling.stdout.readline()
-        launcher = SimpleNamespace(children=lambda: [sibling])
-        monkeypatch.setattr(room.psutil.Process, "parent", lambda _: launcher)
-        assert room._held_by_siblings() == 8 << 20
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
+        process.stdout.readline()
+        yield
+
+
+def test_a_rank_counts_what_the_others_claim_and_not_its_own_size_again(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with other_rank(10 * GIB):
+        room.check_room(90 * GIB)
+        figures = r"91\.0 GiB .* 10\.0 GiB more for the others .* only 100\.0 GiB"
+        with pytest.raises(HostMemoryError, match=figures):
+            room.check_room(91 * GIB)
+    with other_rank(99 * GIB), pytest.raises(HostMemoryError):
+        room.check_room(2 * GIB)
+
+
+def test_what_another_rank_has_filled_is_not_counted_twice():
+    with other_rank(24 * MIB, filled=8 * MIB):
+        room.check_room(100 * GIB - 16 * MIB)
+        with pytest.raises(HostMemoryError):
+            room.check_room(100 * GIB - 15 * MIB)
+
+
+def test_another_jobs_claims_do_not_count(monkeypatch):
+    with other_rank(99 * GIB):
+        monkeypatch.setenv("MASTER_ADDR", "another job")
+        room.check_room(90 * GIB)
+
+
+def test_a_rank_that_comes_late_does_not_hold_up_the_others(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(room, "_CLAIM_WAIT_SECONDS", 0.05)
+    room.check_room(90 * GIB)
+
+
+def test_without_claims_the_ranks_that_take_part_count_as_equal(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(room, "_SOCKETS", tmp_path / "absent")
+    room.check_room(12 * GIB)
+    room.check_room(90 * GIB, saving=1)
+    with pytest.raises(HostMemoryError, match=r"91\.0 GiB more for the others"):
+        room.check_room(13 * GIB)
+
+
+def test_a_claim_ends_with_its_buffer_even_beside_a_forked_worker():
+    buffer = {"stands in for a buffer"}
+    room.check_room(GIB).keep_with(buffer)
+    context = multiprocessing.get_context("fork")
+    started, done = context.Event(), context.Event()
+    worker = context.Process(target=lambda: (started.set(), done.wait()))
+    worker.start()
+    try:
+        started.wait()
+        assert room._claimed_bytes() == {os.getpid(): GIB}
+        del buffer
+        assert not room._claimed_bytes()
+    finally:
+        done.set()
+        worker.join()
 
 
 def test_ranks_on_the_node_are_counted_under_any_launcher(monkeypatch):

@@ -128,9 +128,15 @@ class Reader:
                 )
 
 
-def require_room(nbytes: int, what: str) -> None:
-    """A checkpoint sets the size of new tensors, and filling them could be fatal."""
-    if nbytes > _REQUEST_BYTES and nbytes > (available := room.available()):
+def require_room(nbytes: int, what: str, *, mapped: bool = False) -> None:
+    """A checkpoint sets the size of new tensors, and filling them could be fatal.
+
+    Tensors that are ``mapped`` already have passed the limits that ``ulimit`` sets.
+    """
+    if nbytes <= _REQUEST_BYTES:
+        return
+    available = min(room.available(), nbytes if mapped else room.address_space())
+    if nbytes > available:
         raise HostMemoryError(
             f"{what} takes {size_text(nbytes)}, and only {size_text(available)} of "
             "host memory is available. Raise the job's memory limit."

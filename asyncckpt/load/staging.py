@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from asyncckpt import room
 from asyncckpt.format.pieces import Want
 from asyncckpt.load import transfer
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.reader import Reader, require_room
+from asyncckpt.load.windows import fit_window
 from asyncckpt.memory import Buffer, pool
 
 
@@ -15,6 +16,12 @@ def fresh_bytes(wants: Sequence[Want]) -> int:
     """The host memory of the tensors that are made for this load."""
     sizes = {id(w.data): w.data.nbytes for w in wants if not w.live and w.data.is_cpu}
     return sum(sizes.values())
+
+
+def free_address_space(checkpoint_bytes: int) -> None:
+    """Free the idle buffers if ``ulimit`` might leave none for a load's new tensors."""
+    if room.address_space() < checkpoint_bytes + room.THREAD_BYTES:
+        pool.clear()
 
 
 class Staging:
@@ -26,16 +33,28 @@ class Staging:
     def __init__(self, reader: Reader, wants: Sequence[Want], save_bytes: int) -> None:
         self._reader, self._save_bytes = reader, save_bytes
         self._spans = reader.plan(wants)
-        total = transfer.buffer_bytes(self._spans)
+        total, fresh = transfer.buffer_bytes(self._spans), fresh_bytes(wants)
+        if fresh and not room.has_room(0, fresh):
+            pool.clear()  # The new tensors need the memory more than an idle buffer.
+        require_room(
+            fresh, "The state that this job has no tensors for yet", mapped=True
+        )
         buffer = pool.take(total)
         if buffer is None:
-            fresh = fresh_bytes(wants)
             # A buffer that is kept gets filled later, with no further check.
             sizes = (max(total, save_bytes), total)
-            fitting = (n for n in sizes if room.has_room(n + fresh))
-            buffer = Buffer(next(fitting, transfer.window_bytes(self._spans)))
+            size = next((n for n in sizes if room.has_room(n, fresh)), None)
+            if size is None:
+                self._spans, size = fit_window(
+                    self._spans,
+                    transfer.window_bytes(self._spans),
+                    reader.manifest.block_bytes,
+                    fresh,
+                )
+            buffer = Buffer(size)
+            room.Claim(size).keep_with(buffer)
         self._buffer = buffer
-        self._holds_all = buffer.nbytes >= total
+        self._holds_all = buffer.nbytes >= transfer.buffer_bytes(self._spans)
 
     def check(self) -> None:
         """Read and check everything. Fill only the memory that nothing uses yet."""

@@ -14,6 +14,7 @@ from asyncckpt.format.pieces import TensorInfo, Want
 from asyncckpt.format.regions import whole
 from asyncckpt.load import transfer
 from asyncckpt.load.reader import Reader
+from asyncckpt.load.windows import fit_window
 from asyncckpt.memory import Buffer
 
 SMALLEST_WINDOW = 64 << 20
@@ -64,8 +65,9 @@ def read_window(
         region = whole(tensor.shape).between(start, stop)
         wants.append(Want(tensor, region, data, live=False))
     with reader.naming_damage():
-        spans = reader.plan(wants)
-        buffer = Buffer(transfer.window_bytes(spans))
+        spans, block = reader.plan(wants), reader.manifest.block_bytes
+        spans, size = fit_window(spans, transfer.window_bytes(spans), block)
+        buffer = Buffer(size)
         for batch in transfer.batches(spans, buffer):
             transfer.fetch(reader, batch, buffer)
             transfer.fill(batch, buffer, live=False)
