@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from asyncckpt.errors import UsageError
 from asyncckpt.state import zero
@@ -38,8 +39,10 @@ class Job:
             elif member.kind == "optimizer":
                 self._add_optimizer(name, member)
             else:
-                self.objects[name] = member
+                stand_in = positions.stand_in_for(member.obj)
+                self.objects[name] = replace(member, obj=stand_in)
         self.positions = positions
+        self.prepared_loaders = source.loaders
         self.data_name = members.free_name("data")
         self.rng_name = members.free_name("rng")
 

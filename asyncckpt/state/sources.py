@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from asyncckpt.errors import UnsupportedStateError, UsageError
 from asyncckpt.state import ddp
@@ -109,6 +110,10 @@ class Source:
     @property
     def loaders(self) -> list[Any]:
         return self.accelerator._dataloaders if self.accelerator else []
+
+    def name_of(self, obj: object) -> str | None:
+        """Return the key under which the mapping holds ``obj``, if it does."""
+        return next((name for name, held in self._mapping.items() if held is obj), None)
 
     @property
     def device(self) -> torch.device:
@@ -251,10 +256,16 @@ def _check_mapping(mapping: Mapping[Any, Any]) -> None:
             )
         methods = (getattr(obj, m, None) for m in ("state_dict", "load_state_dict"))
         if not all(map(callable, methods)):
+            remedy = (
+                "Leave it out, and loop over checkpointer.batches(loader), which saves "
+                "its position."
+                if isinstance(obj, DataLoader)
+                else "Wrap it in an object that has them, or pass plain values as "
+                "save(metadata=...)."
+            )
             raise UsageError(
                 f"source[{name!r}] is a {type(obj).__name__}, with no state_dict and "
-                "load_state_dict. Wrap it in an object that has them, or pass plain "
-                "values as save(metadata=...)."
+                f"load_state_dict. {remedy}"
             )
     for name in mapping:
         if inner := next((key for key in mapping if key.startswith(f"{name}/")), None):

@@ -73,6 +73,10 @@ class Positions:
         track.claimed = True
         return Batches(track, loader, epochs)
 
+    def stand_in_for(self, member: object) -> object:
+        """Return the object that saves and loads this member of the source."""
+        return member
+
     def forget(self) -> None:
         """Have every loader start from its first epoch."""
         self._prepared, self._others = {}, []
