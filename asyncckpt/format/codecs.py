@@ -35,11 +35,6 @@ def _bytes(text: str) -> bytes:
     return b64decode(text, validate=True)
 
 
-def _ordered(items: Any) -> list[Any]:
-    """A set's items in an order that every process agrees on."""
-    return sorted(items, key=repr)
-
-
 def _container(cls: type, payload_type: type) -> Callable[[Any], Any]:
     def decode(payload: Any) -> Any:
         # A short `range` in a payload's place could ask for any amount of memory.
@@ -116,8 +111,8 @@ _PYTHON: dict[type, Codec] = {
     bytes: Codec("bytes", _text, _bytes),
     bytearray: Codec("bytearray", _text, lambda text: bytearray(_bytes(text))),
     tuple: Codec("tuple", list, _container(tuple, list)),
-    set: Codec("set", _ordered, _container(set, list)),
-    frozenset: Codec("frozenset", _ordered, _container(frozenset, list)),
+    set: Codec("set", list, _container(set, list)),
+    frozenset: Codec("frozenset", list, _container(frozenset, list)),
     range: Codec(
         "range", lambda r: [r.start, r.stop, r.step], lambda v: range(*_list(v))
     ),

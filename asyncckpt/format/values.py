@@ -20,9 +20,10 @@ from asyncckpt.errors import (
     as_checkpoint_error,
 )
 from asyncckpt.format.codecs import Codec, builtin_codec, builtin_decoder
-from asyncckpt.format.limits import MAX_DEPTH, MAX_METADATA_BYTES
+from asyncckpt.format.limits import MAX_DEPTH, MAX_DIMS, MAX_METADATA_BYTES, exceeded
 
 _INLINE_ARRAY_BYTES = 1 << 16
+_REUSED_BYTES = 256  # A value with less JSON is encoded anew wherever it appears.
 
 # Takes a tensor and its path, and returns the number that stands for it.
 TensorSink = Callable[[Any, tuple[object, ...]], int]
@@ -85,13 +86,18 @@ def parse(data: bytes | msgspec.Raw, schema: Any = Any) -> Any:
 def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
     if not isinstance(metadata, Mapping | None):
         raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")
-    data = msgspec.json.encode(encode(dict(metadata or {}), "metadata"))
-    if len(data) > MAX_METADATA_BYTES:
-        raise UsageError(
-            f"metadata is over the limit of {MAX_METADATA_BYTES >> 20} MiB. Keep bulk "
-            "data in a registered object."
-        )
+    node = _MetadataEncoder("metadata", None).node(dict(metadata or {}), ())
+    data = msgspec.json.encode(node)
+    _check_metadata_size(len(data), "")
     return data
+
+
+def _check_metadata_size(nbytes: int, where: str) -> None:
+    if nbytes > MAX_METADATA_BYTES:
+        raise UsageError(
+            f"metadata is over the limit of {MAX_METADATA_BYTES >> 20} MiB{where}. "
+            "Keep bulk data in a registered object."
+        )
 
 
 def decode_metadata(data: bytes | msgspec.Raw) -> dict[str, Any]:
@@ -106,8 +112,18 @@ def decode_metadata(data: bytes | msgspec.Raw) -> dict[str, Any]:
 
 
 class _Encoder:
+    """Encodes one value, and refuses it as soon as its JSON must be over a limit.
+
+    JSON repeats a value wherever it appears, so a few lists that hold one another can
+    stand for terabytes. A large value is therefore encoded once and counted each time.
+    """
+
     def __init__(self, name: str, sink: TensorSink | None) -> None:
         self._name, self._sink = name, sink
+        # The JSON so far has at least this many.
+        self._bytes = self._containers = self._items = 0
+        # By id and depth: the value, which keeps its id taken, its node and its counts.
+        self._large: dict[tuple[int, int], tuple[Any, Any, tuple[int, int, int]]] = {}
 
     def node(self, value: Any, path: tuple[object, ...], depth: int = 0) -> Any:
         cls = type(value)
@@ -116,19 +132,39 @@ class _Encoder:
             or cls is bool
             or (cls is int and -(1 << 63) <= value < 1 << 63)
             or (cls is float and math.isfinite(value))
-            or (cls is str and _is_unicode(value))
         ):
+            return value
+        if cls is str and _is_unicode(value):
+            self._bytes += len(value)
+            if len(value) > _REUSED_BYTES:
+                self._check_size(path)
             return value
         if depth >= MAX_DEPTH:
             raise self._refusal(
                 path[:8], f"holds itself, or nests deeper than {MAX_DEPTH} levels."
             )
-        depth += 1
+        if self._large and (known := self._large.get((id(value), depth))):
+            self._count(path, *known[2])
+            return known[1]
+        nbytes, containers, items = self._bytes, self._containers, self._items
+        node = self._compound(value, path, depth + 1)
+        if (nbytes := self._bytes - nbytes) > _REUSED_BYTES:
+            counts = nbytes, self._containers - containers, self._items - items
+            self._large[id(value), depth] = value, node, counts
+            self._check_size(path)
+        return node
+
+    def _compound(self, value: Any, path: tuple[object, ...], depth: int) -> Any:
+        cls = type(value)
         if cls is list:
+            self._count(path, len(value) + 1, 1, max(len(value) - 1, 0))
             return [self.node(v, (*path, i), depth) for i, v in enumerate(value)]
         if cls is dict:
+            self._count(path, 4 * len(value) + 1, 1, max(len(value) - 1, 0))
             if all(type(k) is str and k != "$" and _is_unicode(k) for k in value):
+                self._bytes += sum(map(len, value))
                 return {k: self.node(v, (*path, k), depth) for k, v in value.items()}
+            self._count(path, 0, len(value), len(value))
             pairs = [
                 [self.node(k, path, depth), self.node(v, (*path, k), depth)]
                 for k, v in value.items()
@@ -143,13 +179,40 @@ class _Encoder:
                 f"is a {_type_name(cls)}, which cannot be saved without pickle. Leave "
                 "it out, or give its type to asyncckpt.register_codec.",
             )
-        return {"$": codec.tag, "v": self.node(codec.encode(value), path, depth)}
+        self._count(path, len('{"$":"","v":}'), 1, 1)
+        payload = self.node(codec.encode(value), path, depth)
+        if codec.tag in ("set", "frozenset"):  # in an order that all processes agree on
+            payload = sorted(payload, key=repr)
+        return {"$": codec.tag, "v": payload}
+
+    def _count(
+        self, path: tuple[object, ...], nbytes: int, containers: int, items: int
+    ) -> None:
+        self._bytes += nbytes
+        self._containers += containers
+        self._items += items
+        if self._bytes > MAX_METADATA_BYTES:  # No limit can be reached with less.
+            self._check_size(path)
+
+    def _check_size(self, path: tuple[object, ...]) -> None:
+        if limit := exceeded(self._bytes, self._containers, self._items):
+            raise self._refusal(
+                path[:8],
+                f"takes the Python values over {limit}. A value counts each time that "
+                "it appears. Keep bulk data in a few tensors or NumPy arrays.",
+            )
 
     def _bulk(self, value: Any, path: tuple[object, ...], depth: int) -> list[Any]:
         """The node for a tensor or a large array, whose bytes go to a shard."""
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         if torch and isinstance(value, torch.Tensor):
             if self._sink:
+                if value.ndim > MAX_DIMS:
+                    raise self._refusal(
+                        path,
+                        f"has {value.ndim} dimensions, over the limit of {MAX_DIMS}. "
+                        "Merge some of them with reshape.",
+                    )
                 return [{"$": "tensor", "v": self._sink(value, path)}]
             if value.numel() == 1 and not hasattr(value, "device_mesh"):
                 return [self.node(value.item(), path, depth)]
@@ -173,8 +236,15 @@ class _Encoder:
         return []
 
     def _refusal(self, path: tuple[object, ...], problem: str) -> CheckpointError:
-        where = self._name + "".join(f"[{key!r}]" for key in path)
-        return UnsupportedStateError(f"{where} {problem}")
+        return UnsupportedStateError(f"{self._where(path)} {problem}")
+
+    def _where(self, path: tuple[object, ...]) -> str:
+        return self._name + "".join(f"[{key!r}]" for key in path)
+
+
+class _MetadataEncoder(_Encoder):
+    def _check_size(self, path: tuple[object, ...]) -> None:
+        _check_metadata_size(self._bytes, f" at {self._where(path[:8])}")
 
 
 class _Decoder:
