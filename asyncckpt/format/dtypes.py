@@ -9,8 +9,8 @@ from asyncckpt.errors import UnsupportedStateError
 if TYPE_CHECKING:
     import torch
 
-# Bytes per element, and the name in safetensors. Where that has none, a shard's header
-# lists the tensor's bytes.
+# Bytes per element, and the name that every safetensors knows. Where there is none, a
+# shard's header lists the tensor's bytes.
 _TYPES: dict[str, tuple[int, str | None]] = {
     "bool": (1, "BOOL"),
     "uint8": (1, "U8"),
@@ -39,6 +39,13 @@ _TYPES: dict[str, tuple[int, str | None]] = {
 
 ITEMSIZE = {name: size for name, (size, _) in _TYPES.items()}
 SAFETENSORS_NAME = {name: code for name, (_, code) in _TYPES.items() if code}
+# An export also uses the names that safetensors 0.8 reads.
+EXPORT_NAME = SAFETENSORS_NAME | {
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",
+}
 WIDEST = max(ITEMSIZE.values())
 
 

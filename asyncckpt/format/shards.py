@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -52,13 +52,21 @@ def pack(parts: Iterable[Part], file_bytes: int) -> Iterator[Shard]:
         yield _shard(batch)
 
 
-def header(entries: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
-    """The padded safetensors header for ``(name, dtype, shape)`` laid end to end."""
+def header(
+    entries: Iterable[tuple[str, str, tuple[int, ...]]],
+    codes: Mapping[str, str] = SAFETENSORS_NAME,
+) -> bytes:
+    """The padded safetensors header for ``(name, dtype, shape)`` laid end to end.
+
+    A dtype that is not in ``codes`` is listed as bytes.
+    """
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     at = 0
     for name, dtype, shape in entries:
         nbytes = prod(shape) * ITEMSIZE[dtype]
-        code = SAFETENSORS_NAME.get(dtype)
+        code = codes.get(dtype)
+        if code == "F4":  # torch counts pairs of values, and safetensors single ones
+            shape = (*shape[:-1], 2 * shape[-1])
         table[name] = {
             "dtype": code or "U8",
             "shape": shape if code else (nbytes,),

@@ -23,7 +23,7 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format import shards, values
 from asyncckpt.format.description import Description
-from asyncckpt.format.dtypes import ITEMSIZE, SAFETENSORS_NAME, is_float
+from asyncckpt.format.dtypes import EXPORT_NAME, ITEMSIZE, is_float
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.saved import Saved
 from asyncckpt.load.export_adapter import adapter_names, adapter_obstacle
@@ -186,10 +186,12 @@ def _check(saved: Saved, model: str, entries: list[Entry]) -> None:
             f"own {some(apart, 3)}, and they differ, so there is no one model."
         )
     for entry in entries:
-        if entry.dtype not in SAFETENSORS_NAME or entry.name == "__metadata__":
+        code, shape = EXPORT_NAME.get(entry.dtype), entry.tensor.shape
+        # A pair of 4-bit values needs a dimension to lie along.
+        if not code or (code == "F4" and not shape) or entry.name == "__metadata__":
             raise UnsupportedStateError(
                 f"Cannot export {model}: safetensors cannot hold {entry.name} "
-                f"({entry.dtype}). Get it with Checkpoint.read."
+                f"({entry.dtype}, of shape {list(shape)}). Get it with Checkpoint.read."
             )
         if entry.tensor.nbytes > manifest.nbytes:
             raise DamagedCheckpointError(
@@ -209,8 +211,8 @@ def _weight_files(entries: list[Entry], stem: str, max_shard_bytes: int) -> list
     for name, keys in split.filename_to_tensors.items():
         # Widest first: safetensors allows no padding, and each tensor must be aligned.
         held = sorted(map(by_name.__getitem__, keys), key=lambda e: -ITEMSIZE[e.dtype])
-        head = shards.header((e.name, e.dtype, e.tensor.shape) for e in held)
-        files.append(File(name, head, tuple(held)))
+        listed = ((e.name, e.dtype, e.tensor.shape) for e in held)
+        files.append(File(name, shards.header(listed, EXPORT_NAME), tuple(held)))
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         files.append(_json_file(f"{stem}.safetensors.index.json", index))
