@@ -68,8 +68,11 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
     """``error`` itself if it is one of ours, else one of ours that it caused."""
     if isinstance(error, CheckpointError):
         return error
-    cls = HostMemoryError if isinstance(error, MemoryError) else CheckpointError
-    ours = cls(f"{type(error).__name__}: {error}".removesuffix(": "))
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    ours = CheckpointError(text)
+    # torch's CPU allocator raises a RuntimeError.
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
+        ours = HostMemoryError(f"{text}. Raise the job's memory limit.")
     ours.__cause__ = error
     return ours
 

@@ -76,6 +76,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     groups: Annotated[list[Group], Meta(max_length=MAX_GROUPS)]
     tensors: list[TensorInfo]
     attachments: list[Attachment] | None = None  # None if no hooks were run
+    finite: bool | None = None  # of the trainable weights; None if they were not judged
 
     @property
     def world_size(self) -> int:

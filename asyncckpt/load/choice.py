@@ -10,7 +10,12 @@ from asyncckpt.format.best import Best, ranked
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.log import logger
 from asyncckpt.storage import Entry, Storage
-from asyncckpt.storage.catalog import Commit, all_commits, newest_first
+from asyncckpt.storage.catalog import (
+    Commit,
+    all_commits,
+    last_finite_hint,
+    newest_first,
+)
 
 # What accelerate and its examples, Trainer and DeepSpeed call theirs.
 _OTHER_TOOLS = re.compile(
@@ -63,6 +68,20 @@ def best_of(storage: Storage, best: Best, lineage: str | None) -> Commit:
         f"No checkpoint of this job in {storage.location} has a number for "
         f"{best.metric!r}. Pass it as save(step, metadata={{{best.metric!r}: ...}})."
     )
+
+
+def non_finite_note(storage: Storage, commit: Commit, run: Storage) -> str:
+    """Say that ``commit`` has non-finite weights, and which checkpoint to take instead.
+
+    Beside a checkpoint that was given by its path, only the job's ``run`` is searched.
+    """
+    manifest = commit.manifest
+    text = f"Step {manifest.step} has weights that are NaN or infinite."
+    if not commit.folder.name:
+        if storage.location.parent != run.location:
+            return f"{text} `asyncckpt ls` on its run shows the last finite checkpoint."
+        storage = run
+    return f"{text} {last_finite_hint(storage, manifest.lineage)}"
 
 
 def none_in(storage: Storage) -> CheckpointNotFoundError:

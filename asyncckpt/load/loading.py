@@ -19,8 +19,9 @@ from asyncckpt.format.pieces import Want
 from asyncckpt.format.saved import Saved
 from asyncckpt.load.attachments import fetch_attachments
 from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
-from asyncckpt.load.reader import Reader, require_room
-from asyncckpt.load.staging import Staging, fresh_bytes
+from asyncckpt.load.choice import non_finite_note
+from asyncckpt.load.reader import Reader
+from asyncckpt.load.staging import Staging, free_address_space
 from asyncckpt.log import logger
 from asyncckpt.ranks import Meeting
 from asyncckpt.storage import Storage
@@ -52,6 +53,7 @@ class Request:
     hook: Callable[[str], None] | None  # is given the folder of the hooks' files
     whole: bool  # no `only` was given
     save_bytes: int
+    run: Storage  # the job's own run, which `storage` need not be
 
 
 @dataclass
@@ -138,11 +140,8 @@ class Loading:
         manifest, scratch = reader.manifest, None
         checkpoint = checkpoint_of(storage, Commit(folder, manifest))
         with reader.naming_damage():
+            free_address_space(manifest.nbytes)
             target = request.target_for(reader.saved)
-            require_room(
-                fresh_bytes(target.wants),
-                "The state that this job has no tensors for yet",
-            )
             staging = Staging(reader, target.wants, request.save_bytes)
             cleanup.callback(staging.release)
             staging.check()
@@ -160,6 +159,9 @@ class Loading:
                     "The files that save hooks wrote were not used. Register a load "
                     "hook and pass run_hooks=True."
                 )
+            if self._commit and manifest.finite is False:
+                note = non_finite_note(storage, self._commit, request.run)
+                target.notes.insert(0, note)
             target.prepare()
 
         def apply() -> Loaded:

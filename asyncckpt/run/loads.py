@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
-from asyncckpt.errors import UsageError, whole_number
+from asyncckpt.errors import StorageError, UsageError, whole_number
 from asyncckpt.format.best import Best
 from asyncckpt.gil import short_turns
 from asyncckpt.load import choice
@@ -22,6 +23,7 @@ from asyncckpt.run.options import Options, flag_of
 from asyncckpt.run.run import Run, all_runs
 from asyncckpt.run.saves import warn_of_hooks
 from asyncckpt.save import buffers
+from asyncckpt.save.writers import Seen, survey
 from asyncckpt.state.estimate import expected_bytes
 from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.restore import Restoration
@@ -69,6 +71,8 @@ def load(
             meeting.arrive()
         with meeting.busy():
             request = _request(run, source, options, asked)
+            # Before the choice, so that no commit can land between the two unseen.
+            seen = _survey(request.run, asked) if peers.rank == 0 else None
         loading = Loading(meeting, request)
         try:
             with short_turns():
@@ -78,8 +82,9 @@ def load(
             run.warmed_for = 0
             run.warm(source, options)
     if loaded is None:
+        run.history.note_empty_run(seen)
         return None
-    checkpoint = _finish(run, loaded, asked, time.monotonic() - started)
+    checkpoint = _finish(run, loaded, asked, seen, time.monotonic() - started)
     if peers.rank == 0:
         report.log_load(checkpoint, loaded.notes)
     return checkpoint
@@ -133,7 +138,18 @@ def _request(run: Run, source: Source, options: Options, asked: _Asked) -> Reque
         else None,
         whole=not asked.only,
         save_bytes=expected_bytes(job),
+        run=run.storage(options),
     )
+
+
+def _survey(run: Storage, asked: _Asked) -> Seen | None:
+    """What the run holds, if this load is from it."""
+    if asked.location == run.location:
+        return survey(run)
+    if asked.location.parent == run.location:
+        with suppress(StorageError):  # reading one checkpoint needs no right to list
+            return survey(run)
+    return None
 
 
 def _candidates(storage: Storage, run: Run, asked: _Asked) -> Iterator[Commit]:
@@ -145,11 +161,13 @@ def _candidates(storage: Storage, run: Run, asked: _Asked) -> Iterator[Commit]:
         yield from choice.newest(storage, may_be_new=asked.location == run.location)
 
 
-def _finish(run: Run, loaded: Loaded, asked: _Asked, seconds: float) -> Checkpoint:
+def _finish(
+    run: Run, loaded: Loaded, asked: _Asked, seen: Seen | None, seconds: float
+) -> Checkpoint:
     checkpoint = loaded.checkpoint
     folder = Location.parse(checkpoint.path)
     if loaded.is_full and run.location in (asked.location, folder.parent):
-        run.history.inherit(loaded.lineage)
+        run.history.resume(loaded.lineage, checkpoint._origin.saved_as, seen)
     if folder.parent == run.location:
         run.history.note_load(folder.name)
     if not asked.only:

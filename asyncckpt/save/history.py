@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from weakref import WeakSet
 
 from asyncckpt.save.retention import Record
 from asyncckpt.save.reuse import Earlier
+from asyncckpt.save.writers import Seen
 
 
 @dataclass
@@ -22,6 +25,8 @@ class History:
     step: int = -1  # of the last commit, unless a full load has come since
     is_closed: bool = False  # by a handle, since that commit
     warned_of_metric: bool = False
+    seen: Seen | None = None  # on rank 0, from its first load or save on
+    models: WeakSet[object] = field(default_factory=WeakSet)
 
     def starts_over_at(self, step: int) -> bool:
         """Whether a save of ``step`` comes from a further job in this process."""
@@ -32,6 +37,21 @@ class History:
 
     def inherit(self, lineage: str) -> None:
         self.lineage, self.step = lineage, -1
+
+    def resume(self, lineage: str, saved_as: str, seen: Seen | None) -> None:
+        """Go on from a checkpoint of the run, which looked as ``seen`` at the load."""
+        self.inherit(lineage)
+        self.seen = seen
+        if seen:
+            seen.settled.add(saved_as)
+
+    def note_empty_run(self, seen: Seen | None) -> None:
+        """A load found no checkpoint, so this job is to be the run's first."""
+        self.seen = seen and replace(seen, any_lineage=True)
+
+    def note_models(self, models: Iterable[object]) -> None:
+        """Call it at each save, with the objects that tell one job from the next."""
+        self.models = WeakSet(models)
 
     def note_load(self, folder: str) -> None:
         """The next save may copy what is unchanged from this folder of the run."""

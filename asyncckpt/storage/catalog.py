@@ -17,7 +17,7 @@ from asyncckpt.errors import (
 from asyncckpt.format.limits import MAX_JSON_BYTES
 from asyncckpt.format.manifest import Manifest, decode_manifest, looks_like_manifest
 from asyncckpt.format.names import MANIFEST, Attempt, is_rank_file
-from asyncckpt.storage.backend import NoSuchFile
+from asyncckpt.storage.backend import Entry, NoSuchFile
 from asyncckpt.storage.location import Location
 from asyncckpt.storage.parallel import in_parallel
 from asyncckpt.storage.storage import Storage
@@ -38,6 +38,18 @@ class Folder:
     serial: int
     attempt: Attempt | None = None  # None if it no longer bears the name we gave it
     is_link: bool = False  # never followed: it may lead anywhere
+    renamed_from: Attempt | None = None
+
+    @property
+    def saved_as(self) -> Attempt | None:
+        """The save that made it, whatever it is called today."""
+        return self.attempt or self.renamed_from
+
+    @property
+    def order(self) -> tuple[int, bool, int, str]:
+        """The highest is the newest. Of two with one serial, that is the later step."""
+        attempt = self.attempt
+        return self.serial, bool(attempt), attempt.step if attempt else 0, self.name
 
     def file(self, name: str) -> str:
         return f"{self.name}/{name}" if self.name else name
@@ -70,15 +82,14 @@ class Commit:
 
 
 def find_folders(storage: Storage) -> list[Folder]:
-    """Committed or not, in the order of their serial numbers."""
+    """Committed or not, oldest first."""
     entries = storage.list()
-    folders, others = [], []
-    for entry in entries:
-        attempt = Attempt.parse(entry.name)
-        if attempt and (entry.is_folder or entry.is_link):
-            folders.append(Folder(entry.name, attempt.serial, attempt, entry.is_link))
-        elif entry.is_folder and not entry.is_link:
-            others.append(entry.name)
+    folders = attempts_among(entries)
+    others = [
+        entry.name
+        for entry in entries
+        if entry.is_folder and not (entry.is_link or Attempt.parse(entry.name))
+    ]
     files = {entry.name for entry in entries if not entry.is_folder}
     if not folders and (
         any(map(is_rank_file, files)) or (MANIFEST in files and _is_ours(storage, ""))
@@ -88,11 +99,36 @@ def find_folders(storage: Storage) -> list[Folder]:
         lambda name: _probe(storage, name), others, storage.concurrency
     )
     folders += filter(None, renamed)
-    return sorted(folders, key=lambda f: (f.serial, f.attempt is not None, f.name))
+    return sorted(folders, key=lambda folder: folder.order)
+
+
+def attempts_among(entries: list[Entry]) -> list[Folder]:
+    """The folders that still bear the name that a save gave them, oldest first."""
+    folders = [
+        Folder(entry.name, attempt.serial, attempt, entry.is_link)
+        for entry in entries
+        if (entry.is_folder or entry.is_link) and (attempt := Attempt.parse(entry.name))
+    ]
+    return sorted(folders, key=lambda folder: folder.order)
 
 
 def next_serial(folders: list[Folder]) -> int:
     return max((f.serial for f in folders if f.serial != _LAST), default=0) + 1
+
+
+def has_manifest(storage: Storage, folder: Folder) -> bool:
+    """Whether the folder is committed, soundly or not. It reads a single byte."""
+    try:
+        if not folder.is_link:
+            storage.read(folder.file(MANIFEST), 0)
+    except NoSuchFile:
+        return False
+    except DamagedCheckpointError:
+        pass
+    except StorageError as error:
+        if not _is_denied(error):  # another user's folder may well hold one
+            raise
+    return True
 
 
 def read_commit(storage: Storage, folder: Folder) -> Commit | None:
@@ -144,6 +180,29 @@ def newest_first(storage: Storage, step: int | None = None) -> Iterator[Commit]:
         if found or folders == before:
             return
         before = folders
+
+
+def last_finite_hint(storage: Storage, lineage: str) -> str:
+    """A sentence that names the lineage's newest checkpoint with finite weights."""
+    hint = None
+    try:
+        for folder in reversed(find_folders(storage)):
+            if not (folder.saved_as and folder.saved_as.lineage == lineage):
+                continue
+            commit = read_commit(storage, folder)
+            if not (commit and isinstance(commit.found, Manifest)):
+                continue
+            which = f"step {commit.step}, at {storage.location / folder.name}"
+            if commit.found.finite:
+                return f"The last checkpoint with finite weights is {which}."
+            if commit.found.finite is None and hint is None:
+                hint = (
+                    f"The last checkpoint that may have finite weights is {which}. "
+                    "`asyncckpt verify` checks them."
+                )
+    except StorageError as error:
+        return f"The last checkpoint with finite weights could not be sought: {error}"
+    return hint or "This job has no checkpoint with finite weights."
 
 
 def all_commits(storage: Storage) -> list[Commit]:
@@ -205,6 +264,6 @@ def _probe(storage: Storage, name: str) -> Folder | None:
     commit = read_commit(storage, Folder(name, 0))
     if commit is None:
         return None
-    return Folder(
-        name, commit.found.serial if isinstance(commit.found, Manifest) else _LAST
-    )
+    if not isinstance(found := commit.found, Manifest):
+        return Folder(name, _LAST)
+    return Folder(name, found.serial, renamed_from=Attempt.parse(found.folder))
