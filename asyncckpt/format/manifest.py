@@ -25,6 +25,7 @@ from asyncckpt.format.limits import (
     MAX_INT,
     MAX_JSON_BYTES,
     MAX_RANKS,
+    escape_for_old_readers,
     excess,
 )
 from asyncckpt.format.names import attachment_path, writer_of
@@ -129,7 +130,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def encode_index(index: Index) -> bytes:
-    data = msgspec.json.encode(index)
+    data = escape_for_old_readers(msgspec.json.encode(index))
     _check_size(data, "index of a rank", "large Python values in state_dicts")
     return data
 

@@ -23,6 +23,7 @@ from asyncckpt.ranks import Meeting
 from asyncckpt.save.attachments import store_attachments
 from asyncckpt.save.commit import Ack, build_manifest, check_visible, name_attempt
 from asyncckpt.save.history import History
+from asyncckpt.save.late_files import LateFiles, store_late_files
 from asyncckpt.save.prune import prune
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.snapshot import Snapshot
@@ -42,6 +43,7 @@ class Request:
     started: float  # when `save` was called, by the monotonic clock
     waited: float  # seconds of the stall that went to the save before
     stall: float
+    late_files: LateFiles | None = None
 
 
 class Committed(Struct, frozen=True):
@@ -72,6 +74,10 @@ class Saving:
         try:
             with self._meeting.busy():
                 ack = self._write()
+            if late := self._request.late_files:
+                folder = self.attempt.folder
+                stored = store_late_files(late, self._meeting, self._storage, folder)
+                ack = msgspec.structs.replace(ack, attachments=stored)
         except BaseException as error:
             self._meeting.fail(error)  # at once: the clean-up may be slow
             withdraw(self._storage, self._written)
