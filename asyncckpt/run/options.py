@@ -13,8 +13,10 @@ from typing import Any
 from asyncckpt.errors import UsageError, whole_number
 from asyncckpt.format.best import Best
 from asyncckpt.load.checkpoint import Checkpoint
+from asyncckpt.load.reader import Reader
 from asyncckpt.ranks import Patience
 from asyncckpt.ranks.peers import Peers, check_group, find_peers
+from asyncckpt.save.late_files import LateFiles
 from asyncckpt.save.retention import Retention
 
 _FOREVER = 1e8  # seconds; locks and sockets refuse much longer timeouts
@@ -32,6 +34,9 @@ class Options:
     arrival_timeout: float | None
     run_hooks: bool
     on_commit: Callable[[Checkpoint], object] | None
+    # For the Trainer mixin: the files that its subclasses and callbacks write.
+    late_files: LateFiles | None = None
+    take_files: Callable[[Reader], None] | None = None
 
     def __post_init__(self) -> None:
         check_group(self.process_group)
