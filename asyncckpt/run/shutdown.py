@@ -5,8 +5,6 @@ from __future__ import annotations
 # Exit hooks run last-in, first-out, and this module's stops the executors that cloud
 # clients need. So it must come before ours.
 import concurrent.futures.thread  # noqa: F401
-import ctypes
-import multiprocessing
 import os
 import sys
 import threading
@@ -16,6 +14,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from asyncckpt.errors import CheckpointError
+from asyncckpt.run.exit_code import replace_zero_exit_code
 from asyncckpt.save import buffers
 
 # After an error other ranks may never come, and torchrun kills us within 30 s.
@@ -48,39 +47,25 @@ def _drain() -> None:
     runs = [run for pid, run in _runs if pid == os.getpid()]
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     errors: list[CheckpointError] = []
+    code = 1
     try:
         buffers.stop_warming()
         for run in runs:
             errors += run.drain(hurried=crashed)
-    except KeyboardInterrupt:
+    except BaseException as interrupt:  # Python would only print it, and exit with 0.
+        if isinstance(interrupt, SystemExit) and isinstance(interrupt.code, int):
+            code = interrupt.code % 256 or 1
         errors.append(
             CheckpointError("Interrupted: the last save may not have committed.")
         )
     if not errors:
         return
+    if not crashed:
+        replace_zero_exit_code(code)
     with suppress(OSError, ValueError):
         for error in errors:
             sys.stderr.write("asyncckpt: the program ends with a failed save:\n")
             traceback.print_exception(error)
-    if not crashed:
-        _exit_with_failure()
-
-
-def _exit_with_failure() -> None:
-    """``sys.exit`` here leaves the code 0, and ``os._exit`` loses unflushed files."""
-    if (
-        multiprocessing.parent_process()
-        and multiprocessing.get_start_method() != "spawn"
-    ):
-        for stream in (sys.stdout, sys.stderr):  # such a child is about to `_exit` too
-            with suppress(AttributeError, OSError, ValueError):
-                stream.flush()
-        os._exit(1)
-    libc = ctypes.CDLL(None)
-    at_exit = libc["__cxa_atexit"]
-    at_exit.argtypes = [ctypes.c_void_p] * 3
-    at_exit(ctypes.cast(libc._exit, ctypes.c_void_p), 1, None)
-    at_exit(ctypes.cast(libc.fflush, ctypes.c_void_p), None, None)  # runs first
 
 
 try:
