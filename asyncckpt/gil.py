@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from asyncckpt.interrupts import always
+
 _TURN_SECONDS = 2e-5
 
 
@@ -16,11 +18,9 @@ def short_turns() -> Iterator[None]:
     This slows that thread down, so it is only for brief work, or while training waits.
     """
     before = sys.getswitchinterval()
-    is_first = before > 2 * _TURN_SECONDS  # Python rounds what it is given
-    if is_first:
-        sys.setswitchinterval(_TURN_SECONDS)
-    try:
+    if before <= 2 * _TURN_SECONDS:  # Python rounds what it is given
         yield
-    finally:
-        if is_first:
-            sys.setswitchinterval(before)
+        return
+    with always(lambda: sys.setswitchinterval(before)):
+        sys.setswitchinterval(_TURN_SECONDS)
+        yield

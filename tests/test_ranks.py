@@ -135,5 +135,5 @@ def test_a_store_that_stalls_fails_in_time_and_works_when_it_is_back():
             board.count("key", 1)
     board.timeout = 60
     Frozen.thawed.set()
-    until(board._overdue.done)
+    assert board._overdue.join(60)
     assert board.count("key", 2) == 2

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from asyncckpt.errors import RankError
+from asyncckpt.threads import Task
 
 _ABSENT = b"\0"  # no value of ours
-_Request = tuple[Callable[[], Any], Future[Any]]
 
 
 class Board:
@@ -26,14 +23,12 @@ class Board:
 
     def __init__(self, connect: Callable[[], Any], timeout: float) -> None:
         self.timeout = timeout
-        self._overdue: Future[Any] | None = None
-        self._requests: SimpleQueue[_Request | None] = SimpleQueue()
-        self._thread = threading.Thread(
-            target=_serve, args=(self._requests,), name="asyncckpt-store", daemon=True
-        )
-        with suppress(RuntimeError):  # no thread to be had while Python exits
-            self._thread.start()
+        self._overdue: Task | None = None
+        self._requests: SimpleQueue[Task | None] = SimpleQueue()
         weakref.finalize(self, self._requests.put, None).atexit = False
+        self._server = Task("asyncckpt-store", partial(_serve, self._requests))
+        if not self._server.start():  # Each caller then makes its own requests.
+            self._server.cancel()
         self._store = self._ask(connect)
 
     def put(self, key: str, value: bytes) -> None:
@@ -61,35 +56,42 @@ class Board:
         return self._ask(partial(getattr(self._store, method), *args))
 
     def _ask(self, request: Callable[[], Any]) -> Any:
-        try:
-            return self._in_time(request) if self._thread.is_alive() else request()
-        except TimeoutError:
+        replies: list[Any] = []
+
+        def make_request() -> None:
+            try:
+                replies.append(request())
+            except Exception as error:
+                replies.append(error)
+
+        if not self._in_time(Task("request", make_request)):
             cause = f"no reply in {self.timeout:g} s"
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+        elif isinstance(replies[0], RuntimeError):
+            cause = str(replies.pop()).partition("\n")[0]
+        elif isinstance(replies[0], Exception):
+            raise replies.pop()
+        else:
+            return replies[0]
         raise RankError(
             f"The job's c10d store does not answer ({cause}). Rank 0 or the launcher, "
             "which hosts it, has probably ended or frozen: see its log."
         )
 
-    def _in_time(self, request: Callable[[], Any]) -> Any:
-        if self._overdue and not self._overdue.done():  # no use queueing behind it
-            raise TimeoutError
-        reply: Future[Any] = Future()
-        self._requests.put((request, reply))
+    def _in_time(self, request: Task) -> bool:
+        if self._server.is_over:
+            request.run_here()
+            return True
+        if self._overdue and not self._overdue.is_over:  # no use queueing behind it
+            return False
+        self._requests.put(request)
         # In parts, so that a suspension of the whole job uses up only one of them.
         for _ in range(8):
-            with suppress(TimeoutError):
-                return reply.result(self.timeout / 8)
-        self._overdue = reply
-        raise TimeoutError
+            if request.join(self.timeout / 8):
+                return True
+        self._overdue = request
+        return False
 
 
-def _serve(requests: SimpleQueue[_Request | None]) -> None:
-    while item := requests.get():
-        request, reply = item
-        try:
-            reply.set_result(request())
-        except Exception as error:
-            reply.set_exception(error)
-        del item, request, reply  # the first request holds the job's own store
+def _serve(requests: SimpleQueue[Task | None]) -> None:
+    while request := requests.get():
+        request.run_here()

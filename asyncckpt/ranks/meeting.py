@@ -10,7 +10,6 @@ cannot come to different conclusions.
 from __future__ import annotations
 
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,12 +18,14 @@ from typing import Any
 
 import msgspec
 
-from asyncckpt.errors import RankError, describe_error, rebuild_error
+from asyncckpt.errors import CheckpointError, RankError, describe_error, rebuild_error
+from asyncckpt.interrupts import always
 from asyncckpt.log import logger
 from asyncckpt.ranks import calls
 from asyncckpt.ranks.calls import Call, Verdict
 from asyncckpt.ranks.minutes import Minutes
 from asyncckpt.ranks.peers import Peers
+from asyncckpt.threads import Flag, Task
 
 _WARN_SECONDS = 30.0
 _CATCH_UP_SECONDS = 5.0
@@ -64,12 +65,14 @@ class Meeting:
         self._minutes: Minutes | None = None  # a rank that is alone keeps none
         self._present = peers.size
         self.has_failed = False  # a verdict has told every rank so
+        self._if_interrupted = always(self._abandon)
 
     @property
     def rank(self) -> int:
         return self._peers.rank
 
     def __enter__(self) -> Meeting:
+        self._if_interrupted.__enter__()
         return self
 
     def __exit__(
@@ -79,6 +82,7 @@ class Meeting:
             self.fail(error)
         with suppress(RankError):
             self._leave()
+        self._if_interrupted.__exit__()
 
     def arrive(self) -> None:
         """Wait until every rank has come for the same call."""
@@ -144,39 +148,60 @@ class Meeting:
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Show signs of life during work that has deadlines of its own."""
-        minutes, done = self._minutes, threading.Event()
+        minutes, done = self._minutes, Flag()
+        if not minutes:
+            yield
+            return
 
         def beat() -> None:
-            assert minutes
             with suppress(RankError):
                 while not done.wait(min(self._patience.silence / 8, _BEAT_SECONDS)):
                     minutes.beat()
 
-        thread = threading.Thread(target=beat, name="asyncckpt-beat", daemon=True)
-        if minutes:
-            with suppress(RuntimeError):  # no thread to be had while Python exits
-                thread.start()
-        try:
-            yield
-        finally:
+        def stop() -> None:
             done.set()
-            if thread.is_alive():
-                thread.join()
+            heartbeat.cancel()
+            heartbeat.join()
+
+        heartbeat = Task("asyncckpt-beat", beat)
+        with always(stop):
+            heartbeat.start()
+            yield
+
+    def _abandon(self) -> None:
+        """Tell the other ranks, if an interrupt has kept ``__exit__`` from it."""
+        if self._minutes:
+            self.fail(CheckpointError(f"{self._call.text} was interrupted."))
+            with suppress(RankError):
+                self._leave()
 
     def _arrive(self, call: Call, seconds: float) -> Verdict:
         self._present = self._peers.size
-        if self.rank == 0:
-            self._minutes = Minutes(self._peers, secrets.token_hex(8))
-            self._minutes.hand_in(call)
-            self._peers.board.put(self._invitation, self._minutes.token.encode())
         try:
-            verdict = self._await_arrivals(call, seconds)
-        finally:
-            if self.rank == 0:
-                self._peers.board.delete(self._invitation)
-        if verdict.error and self._minutes:
-            self._present -= len(self._minutes.absent())
+            with always(self._withdraw_invitation):
+                if self.rank == 0:
+                    minutes = self._minutes = Minutes(self._peers, secrets.token_hex(8))
+                    minutes.hand_in(call)
+                    self._peers.board.put(self._invitation, minutes.token.encode())
+                verdict = self._await_arrivals(call, seconds)
+        except BaseException as error:
+            # Ctrl-C must not then wait for the absent ranks to leave.
+            self.fail(error)
+            with suppress(RankError):
+                self._discount_absent()
+            raise
+        if verdict.error:
+            self._discount_absent()
         return verdict
+
+    def _withdraw_invitation(self) -> None:
+        if self.rank == 0:
+            with suppress(RankError):
+                self._peers.board.delete(self._invitation)
+
+    def _discount_absent(self) -> None:
+        if self._minutes and self._minutes.round == 0:
+            self._present -= len(self._minutes.absent())
 
     def _await_arrivals(self, call: Call, seconds: float) -> Verdict:
         start, warned = time.monotonic(), False

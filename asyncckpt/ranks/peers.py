@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,25 +13,12 @@ from torch._C._distributed_c10d import PrefixStore
 
 from asyncckpt.errors import UsageError
 from asyncckpt.format import hashes
+from asyncckpt.interrupts import always
 from asyncckpt.ranks.board import Board
+from asyncckpt.threads import Flag
 
 _DEFAULT_TIMEOUT = 1800.0
 _LEAST_STORE_SECONDS = 10.0
-
-
-class Turn:
-    """A place in the order in which this process made its calls."""
-
-    def __init__(self, before: threading.Event | None) -> None:
-        self._before = before
-        self.over = threading.Event()
-
-    def __enter__(self) -> None:
-        if self._before:
-            self._before.wait()  # for an arrival, which has its own deadline
-
-    def __exit__(self, *error: object) -> None:
-        self.over.set()
 
 
 class Peers:
@@ -46,18 +32,17 @@ class Peers:
         self.size = len(self.ranks)
         self.collective_timeout = timeout
         self._board = board
-        self._last: threading.Event | None = None
+        # Saves to two paths must meet in the same order on every rank. So each waits
+        # for this flag of the one before, which is set once that one has met.
+        self.last_arrival: Flag | None = None
 
     @property
     def board(self) -> Board:
         assert self._board, "a rank that is alone has none"
         return self._board
 
-    def take_turn(self) -> Turn:
-        """Saves to two paths must meet in the same order on every rank."""
-        turn = Turn(self._last if self.size > 1 else None)
-        self._last = turn.over
-        return turn
+    def take_turn(self) -> nullcontext[None]:
+        return nullcontext()  # A load has waited for every save.
 
 
 _ALONE = Peers(0, [0], None, _DEFAULT_TIMEOUT)
@@ -122,12 +107,26 @@ def _groups() -> list[Any]:
 def _private_board(store: Any, ranks: tuple[int, ...], timeout: float) -> Board:
     """The shared client is locked for as long as the job itself waits on it."""
     prefix = f"asyncckpt/{hashes.digest(repr(ranks).encode())[:12]}"
-    usual = store.timeout
-    store.set_timeout(timedelta(seconds=timeout))  # how long the clone tries to connect
+    usual, backend = store.timeout, dist.get_backend()
+    with always(lambda: store.set_timeout(usual)):
+        store.set_timeout(timedelta(seconds=timeout))  # for the clone to connect
+        return Board(lambda: PrefixStore(prefix, _clone(store, backend)), timeout)
+
+
+def _clone(store: Any, backend: str) -> Any:
+    """Under MPI torch keeps a placeholder, a ``Store`` that implements no method."""
     try:
-        return Board(lambda: PrefixStore(prefix, store.clone()), timeout)
-    finally:
-        store.set_timeout(usual)
+        return store.clone()
+    except RuntimeError as error:
+        if "pure virtual" not in str(error):
+            raise
+    raise UsageError(
+        f"This job's process group (backend {backend!r}) has no c10d store that can be "
+        "cloned, and the ranks need one to agree on a checkpoint. Call "
+        "init_process_group with 'nccl' or 'gloo', and with its default store or a "
+        "TCPStore. mpirun can still launch the job: set MASTER_ADDR and MASTER_PORT, "
+        "and take RANK and WORLD_SIZE from its variables."
+    )
 
 
 def _timeout_of(group: Any) -> float:

@@ -27,6 +27,7 @@ from asyncckpt.save.history import History
 from asyncckpt.save.saving import Committed, Request, Saving
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Folder
+from asyncckpt.threads import Flag, Task
 
 _THREAD = "asyncckpt-save"
 _POLL_SECONDS = 0.05
@@ -55,18 +56,20 @@ class Flight:
         self._store = job_store()
         self.patience = route.options.patience(route.peers)
         self.outcome = Outcome()
-        self._pruned, self._ended = threading.Event(), threading.Event()
+        self._arrived, self._pruned = Flag(), Flag()
+        self._turn = route.peers.last_arrival if route.peers.size > 1 else None
         self._is_followed = False
-        self._thread = threading.Thread(target=self._run, name=_THREAD, daemon=True)
+        self._task = Task(_THREAD, self._run)
 
     def start(self) -> None:
-        self._turn = self._route.peers.take_turn()
-        if self._before:
-            self._before._is_followed = True
-        try:
-            self._thread.start()
-        except RuntimeError:  # no thread to be had: better a stall than no save
-            self._run()
+        """Call it again if it may have been interrupted. The save runs only once."""
+        if self._task.is_started or self._task.is_over:
+            return
+        self._route.peers.last_arrival = self._arrived
+        if before := self._before:
+            before._is_followed = True
+        if not self._task.start():  # no thread to be had: better a stall than no save
+            self._task.run_here()
 
     def hurry(self, seconds: float) -> None:
         self.patience.hurry(seconds)
@@ -79,11 +82,10 @@ class Flight:
         Each has its deadlines, but ``on_commit`` may take as long as it needs.
         """
         refuse_inside_on_commit()
-        while not self._ended.wait(self._route.options.timeout):
+        self.start()
+        while not self._task.join(self._route.options.timeout):
             if self.outcome.known.is_set() and self._route.history.in_use:
                 logger.warning("Still waiting for on_commit to return.")
-        if self._thread.is_alive():
-            self._thread.join()
 
     def _run(self) -> None:
         assert self._load is not None
@@ -93,15 +95,14 @@ class Flight:
             except BaseException as error:
                 checkpoint = None
                 self._fail(self._load, error)
-            self._turn.over.set()
+            self._arrived.set()
             self._pruned.set()
             if self._before:
-                self._before._ended.wait()
+                self._before._task.join()
             if checkpoint and self._route.peers.rank == 0:
                 self._call_back(checkpoint)
         finally:
             self._load = self._before = self._store = None
-            self._ended.set()
 
     def _meet(self, load: Request | Failure) -> Checkpoint:
         route = self._route
@@ -113,8 +114,12 @@ class Flight:
         if self._before:
             self._before._pruned.wait()
         with Meeting(route.peers, self._call, self.patience) as meeting:
-            with self._turn:
+            if self._turn:
+                self._turn.wait()  # for an arrival, which has its own deadline
+            try:
                 meeting.arrive()
+            finally:
+                self._arrived.set()
             if isinstance(load, Failure):
                 # Not the error itself, which the training thread may be raising.
                 raise rebuild_error(*describe_error(load.error)) from load.error
@@ -163,7 +168,7 @@ class Flight:
     def _await_callbacks(self) -> None:
         """Let them finish with what is about to expire, but hold up no later save."""
         while self._before and not self._is_followed:
-            if self._before._ended.wait(_POLL_SECONDS):
+            if self._before._task.join(_POLL_SECONDS):
                 return
 
     def _call_back(self, checkpoint: Checkpoint) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass, field
 
 from asyncckpt.errors import CheckpointError, WaitTimeoutError
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.run.options import seconds_of
+from asyncckpt.threads import Flag
 
 
 @dataclass(eq=False)
@@ -18,9 +18,24 @@ class Failure:
     raised: bool = False
 
 
+def raise_first(failures: list[Failure]) -> None:
+    if not failures:
+        return
+    first, *later = failures
+    for failure in later:
+        first.error.add_note(f"And after that: {failure.error}")
+    try:
+        raise first.error
+    except CheckpointError:
+        # Only now, since an interrupt from here on has the error as its context.
+        for failure in failures:
+            failure.raised = True
+        raise
+
+
 @dataclass(eq=False)
 class Outcome:
-    known: threading.Event = field(default_factory=threading.Event)
+    known: Flag = field(default_factory=Flag)
     value: Checkpoint | Failure | None = None
 
 
@@ -50,9 +65,8 @@ class PendingSave:
             )
         value = self._outcome.value
         if isinstance(value, Failure):
-            value.raised = True
-            raise value.error
-        assert value is not None
+            raise_first([value])
+        assert isinstance(value, Checkpoint)
         return value
 
     def __repr__(self) -> str:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 
 from asyncckpt.errors import CheckpointError
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.log import logger
+from asyncckpt.memory import pool
 from asyncckpt.run import shutdown
+from asyncckpt.run.entry import entry_point
 from asyncckpt.run.flight import Flight
 from asyncckpt.run.options import Options
 from asyncckpt.run.pending import Failure
+from asyncckpt.run.pending import raise_first as raise_first
 from asyncckpt.run.schedule import Schedule
 from asyncckpt.save import buffers
 from asyncckpt.save.history import History
@@ -19,6 +21,7 @@ from asyncckpt.save.snapshot import Planner
 from asyncckpt.state.capture import describe_models
 from asyncckpt.state.data import Positions
 from asyncckpt.state.estimate import expected_bytes
+from asyncckpt.state.fence import Fence
 from asyncckpt.state.job import Job
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Location, Storage
@@ -32,7 +35,7 @@ class Run:
         self.planner = Planner()
         self.schedule = Schedule(str(location))
         self.flight: Flight | None = None  # the latest
-        self.lift_fence: Callable[[], None] | None = None
+        self.fence: Fence | None = None
         self.metrics: dict[str, float] = {}
         self.warmed_for = 0  # how many objects the source had then
         self.warned_of_hooks = False
@@ -53,6 +56,7 @@ class Run:
         peers = options.peers()
         return Job(source, self.positions, peers.rank, peers.ranks)
 
+    @entry_point
     def warm(self, source: Source, options: Options) -> None:
         """Have the buffer made ready, if there is news of how large it must be."""
         if self.flight is None and self.warmed_for != (count := source.count()):
@@ -85,6 +89,7 @@ class Run:
                 self._failures.remove(failure)
         return self._failures[:]
 
+    @entry_point
     def join(self, *, hurried: bool = False) -> None:
         """Block until nothing is in flight. Raises none of its errors."""
         if self.flight:
@@ -94,9 +99,23 @@ class Run:
 
     def drop_fence(self) -> None:
         """On the training thread, once the copy is over."""
-        lift, self.lift_fence = self.lift_fence, None
-        if lift:
-            lift()
+        if self.fence:
+            self.fence.lift()
+            self.fence = None
+
+    @entry_point
+    def close(self, options: Options, *, hurried: bool) -> None:
+        """Wait, and give everything back. After an interrupt, call it again."""
+        # Signals stay caught until the commit: a second one must not cut it short.
+        self.join(hurried=hurried)
+        if options.signals or options.every:
+            self.schedule.stop()
+        self.drop_fence()
+        self.storage(options).close()
+        self.flight, self.warmed_for = None, 0
+        self.history.is_closed = True
+        buffers.stop_warming()
+        pool.clear()
 
     def drain(self, *, hurried: bool) -> list[CheckpointError]:
         self.schedule.stop_watching()
@@ -114,21 +133,11 @@ _runs: dict[tuple[int, Location], Run] = {}
 def run_at(location: Location) -> Run:
     key = os.getpid(), location
     if key not in _runs:
-        _runs[key] = Run(location)
-        shutdown.drain_at_exit(_runs[key])
+        run = Run(location)
+        shutdown.drain_at_exit(run)  # First, so that every run in use is drained.
+        _runs[key] = run
     return _runs[key]
 
 
 def all_runs() -> list[Run]:
     return [run for (pid, _), run in list(_runs.items()) if pid == os.getpid()]
-
-
-def raise_first(failures: list[Failure]) -> None:
-    if not failures:
-        return
-    first, *later = failures
-    for failure in later:
-        first.error.add_note(f"And after that: {failure.error}")
-    for failure in failures:
-        failure.raised = True
-    raise first.error

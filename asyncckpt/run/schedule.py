@@ -11,6 +11,7 @@ from asyncckpt.format import hashes
 from asyncckpt.log import logger
 from asyncckpt.ranks.peers import Peers
 from asyncckpt.run import signals
+from asyncckpt.run.entry import entry_point
 from asyncckpt.run.options import Options
 from asyncckpt.run.watcher import Boundaries, Watcher, Wish
 
@@ -44,6 +45,7 @@ class Schedule:
         """A save or a load has brought the run to ``step``."""
         self._step, self._seen, self._since = step, {}, time.monotonic()
 
+    @entry_point
     def is_due(self, step: int, options: Options) -> bool:
         """Call it once at each update boundary, and save if it says so."""
         every = options.every
@@ -66,15 +68,15 @@ class Schedule:
         return due
 
     def stop(self) -> None:
-        signals.stop_listening(self._listener)
         self._listening = False
+        signals.stop_listening(self._listener)
         self.stop_watching()
         self.warn_if_unanswered()
 
     def stop_watching(self) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.stop()
+        if self._watcher:
+            self._watcher.stop()
+            self._watcher = None
 
     def warn_if_unanswered(self) -> None:
         if not self.preempted and (name := self._unanswered()):
@@ -88,17 +90,17 @@ class Schedule:
     def _pass_boundary(self, step: int, peers: Peers) -> bool:
         boundaries = self._boundaries
         with boundaries.lock:
-            boundaries.passed += 1
             if peers.size == 1 and any(wish := self._wish()):
                 boundaries.agree(boundaries.passed, wish[1])
-            if boundaries.passed not in boundaries.agreed:
+            if not (due := boundaries.advance(step)):
                 return False
             self._since = time.monotonic()
-            if signal := boundaries.agreed[boundaries.passed]:
+            if signal := next(filter(None, map(boundaries.agreed.get, due)), None):
                 self.preempted = True
                 for name in (signal, *self._listener.heard):
                     self._answered[name] = self._since
-            del boundaries.agreed[boundaries.passed]
+            for beyond in due:
+                del boundaries.agreed[beyond]
         if signal and peers.rank == 0:
             logger.warning("Got %s, so all ranks save step %d.", signal, step)
         return True
@@ -106,7 +108,7 @@ class Schedule:
     def _watch(self, peers: Peers, options: Options) -> CheckpointError | None:
         """Keep a watcher running. Return the error that ended the last, if any."""
         watcher, error = self._watcher, None
-        if watcher and (watcher.error or watcher.peers is not peers):
+        if watcher and (watcher.has_stopped or watcher.peers is not peers):
             error = watcher.error if watcher.peers is peers else None
             self.stop_watching()
         if self._watcher is None:
@@ -114,6 +116,7 @@ class Schedule:
             self._watcher = Watcher(
                 peers, self._channel, patience, self._boundaries, self._wish
             )
+        self._watcher.start()
         return error
 
     def _wish(self) -> Wish:

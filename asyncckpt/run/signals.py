@@ -28,7 +28,13 @@ class _Handler:
         self.listeners: set[Listener] = set()
         self._first: float | None = None
         self._number = number
-        self._previous = signal.signal(number, self)
+        self._previous = signal.getsignal(number)
+        self._is_installed = False
+
+    def install(self) -> None:
+        if not self._is_installed:
+            signal.signal(self._number, self)
+            self._is_installed = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
@@ -44,6 +50,7 @@ class _Handler:
         self.listeners.clear()
         current: object = signal.getsignal(self._number)
         if current is self:  # else a later one chains to ours
+            self._is_installed = False
             signal.signal(self._number, self._previous or signal.SIG_DFL)
 
 
@@ -82,6 +89,7 @@ def listen(listener: Listener, numbers: Iterable[Signals]) -> None:
                 )
             _handlers[number] = _Handler(number)
         _handlers[number].listeners.add(listener)
+        _handlers[number].install()
 
 
 def stop_listening(listener: Listener) -> None:
@@ -89,7 +97,8 @@ def stop_listening(listener: Listener) -> None:
     for number, handler in list(_handlers.items()):
         handler.listeners.discard(listener)
         if on_main and not handler.listeners:
-            _handlers.pop(number).remove()
+            handler.remove()
+            del _handlers[number]
 
 
 def _before_fork() -> None:

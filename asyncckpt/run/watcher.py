@@ -1,35 +1,47 @@
 """A thread on each rank through which any one of them gets all to save at one step.
 
 When a rank wants a save, the watchers meet. Each holds its training thread at the next
-update boundary and reports how many it has passed, and all save at the highest count
-plus one. No rank can be past that yet, so none has to go back.
+update boundary and reports the last one that it passed, and all save at the first
+boundary beyond the furthest. No rank can be past that yet, so none has to go back.
 """
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from asyncckpt.errors import CheckpointError, RankError, as_checkpoint_error
+from asyncckpt.interrupts import Mutex
 from asyncckpt.ranks import Call, Meeting, Patience, invitation_key
 from asyncckpt.ranks.peers import Peers, job_store
+from asyncckpt.threads import Flag, Task
 
 # Whether a save is wanted because time is up, and the name of a signal that came.
 Wish = tuple[bool, str | None]
+# How often the step has gone back, the step, and how often it has been repeated. A mere
+# count of calls would differ for good on a rank where an interrupt had cost one call.
+Boundary = tuple[int, int, int]
+_Report = tuple[Boundary, bool, str | None]
 
 
 class Boundaries:
-    """Counts a rank's update boundaries, and knows at which of them to save."""
+    """Follows a rank's update boundaries, and knows at which of them to save."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()  # held while the ranks agree
-        self.passed = 0
-        self.agreed: dict[int, str | None] = {}  # with the signal, if that was why
+        self.lock = Mutex()  # held while the ranks agree
+        self.passed: Boundary = (0, -1, 0)
+        # Save at the first boundary beyond each key. The value is the signal, if any.
+        self.agreed: dict[Boundary, str | None] = {}
 
-    def agree(self, count: int, signal: str | None) -> None:
-        self.agreed[count] = signal or self.agreed.get(count)
+    def agree(self, beyond: Boundary, signal: str | None) -> None:
+        self.agreed[beyond] = signal or self.agreed.get(beyond)
+
+    def advance(self, step: int) -> list[Boundary]:
+        """Pass a boundary. Return the keys of ``agreed`` that are due at it."""
+        rewinds, last, repeats = self.passed
+        self.passed = rewinds + (step < last), step, repeats + 1 if step == last else 0
+        return [beyond for beyond in self.agreed if beyond < self.passed]
 
 
 class Watcher:
@@ -45,18 +57,27 @@ class Watcher:
         self._boundaries, self._wish = boundaries, wish
         self._patience = replace(patience)
         self._store = job_store()
-        self._stopped = threading.Event()
+        self._stopped = Flag()
         self._answered: bytes | None = None
         self.error: CheckpointError | None = None
-        self._thread = threading.Thread(
-            target=self._run, name="asyncckpt-watch", daemon=True
-        )
-        self._thread.start()
+        self._task = Task("asyncckpt-watch", self._run)
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stopped.is_set() or self.error is not None
+
+    def start(self) -> None:
+        if not self._task.start():
+            raise CheckpointError(
+                "Cannot start the thread through which the ranks agree when to save. "
+                "Raise the job's limit on threads."
+            )
 
     def stop(self) -> None:
         self._stopped.set()
         self._patience.hurry(0)
-        self._thread.join()
+        self._task.cancel()
+        self._task.join()
 
     def _run(self) -> None:
         interval = 0.05 + self.peers.size / 2000  # at most 2,000 requests a second
@@ -95,14 +116,12 @@ class Watcher:
             boundaries = self._boundaries
             with boundaries.lock:
                 report = boundaries.passed, *self._wish()
-                if agreed := meeting.agree(report, _decide):
-                    boundaries.agree(*agreed)
+                if agreed := meeting.agree(report, _decide, _Report):
+                    boundaries.agree(tuple(agreed[0]), agreed[1])
 
 
-def _decide(
-    reports: list[tuple[int, bool, str | None]],
-) -> tuple[int, str | None] | None:
-    counts, timers, signals = zip(*reports, strict=True)
+def _decide(reports: list[_Report]) -> tuple[Boundary, str | None] | None:
+    passed, timers, signals = zip(*reports, strict=True)
     if not any(timers) and not any(signals):
         return None
-    return max(counts) + 1, next(filter(None, signals), None)
+    return max(passed), next(filter(None, signals), None)

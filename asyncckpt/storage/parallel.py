@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
+
+from asyncckpt.interrupts import always, finishes_cleanup
+from asyncckpt.threads import Task
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+@finishes_cleanup
 def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> list[Result]:
     """Return ``function(item)`` for each item, in order, ``workers`` at a time.
 
     After the first error no further item is started, and that error is raised. No
-    call is still running when this returns or raises. Unlike an executor, it takes
-    work after the main thread has ended.
+    call is still running when this returns or raises, unless Ctrl-C is pressed again
+    and again. Unlike an executor, it takes work after the main thread has ended.
     """
     waiting = deque(enumerate(items))
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
+    tasks: list[Task] = []
 
-    def work() -> None:
+    def work(kept: type[BaseException] = BaseException) -> None:
         while not errors:
             try:
                 index, item = waiting.popleft()
@@ -32,37 +36,22 @@ def in_parallel(
                 return
             try:
                 results[index] = function(item)
-            except BaseException as error:
+            except kept as error:
                 errors.append(error)
 
-    def work_and_tell(ended: threading.Event) -> None:
-        work()
-        ended.set()
+    def stop() -> None:
+        waiting.clear()
+        for task in tasks:
+            task.cancel()
+            task.join()
 
-    started: list[tuple[threading.Thread, threading.Event]] = []
-    try:
+    # Ctrl-C must not leave a thread behind that still uses the caller's memory.
+    with always(stop):
         for _ in range(min(workers, len(waiting)) - 1):
-            ended = threading.Event()
-            thread = threading.Thread(
-                target=work_and_tell, args=(ended,), name="asyncckpt-io", daemon=True
-            )
-            try:
-                thread.start()
-            except RuntimeError:  # no thread to be had: those we have will do
+            tasks.append(Task("asyncckpt-io", work))
+            if not tasks[-1].start():  # The threads that we have will do.
                 break
-            started.append((thread, ended))
-        work()
-    except BaseException as interrupt:
-        errors.append(interrupt)
-    # Ctrl-C must not leave a thread behind that still uses the caller's memory. An
-    # interrupted join() marks a running thread as ended, hence the events.
-    for thread, ended in started:
-        while not ended.is_set():
-            try:
-                ended.wait()
-            except BaseException as interrupt:
-                errors.append(interrupt)
-        thread.join()
+        work(kept=Exception)  # An interrupt goes ahead of another thread's error.
     if errors:
         try:
             raise errors[0]

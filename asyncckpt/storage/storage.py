@@ -64,7 +64,7 @@ class Storage:
         self._options = dict(storage_options or {})
         self._open = partial(_open_backend, location, self._options)
         self._backends = {os.getpid(): self._open()}
-        self._given_up: set[Watch] = set()
+        self._borrowers: set[Watch] = set()  # attempts that use a caller's memory
         self._has_answered = False
 
     def __deepcopy__(self, memo: object) -> Storage:
@@ -96,7 +96,7 @@ class Storage:
     @property
     def abandoned(self) -> bool:
         """Whether a call that was given up may still touch its caller's memory."""
-        return any(watch.running for watch in self._given_up.copy())
+        return any(watch.abandoned for watch in self._borrowers.copy())
 
     def at(self, location: Location) -> Storage:
         """Another place, reached with the same options."""
@@ -252,6 +252,8 @@ class Storage:
         lends_memory: bool = False,
     ) -> Result:
         watch = Watch(patience)
+        if lends_memory:
+            self._borrowers.add(watch)
         try:
             result = watch.run(call)
         except Stalled:
@@ -265,8 +267,8 @@ class Storage:
             self._has_answered = True
             raise
         finally:
-            if lends_memory and watch.running:
-                self._given_up.add(watch)
+            if not watch.running:
+                self._borrowers.discard(watch)
         self._has_answered = True
         return result
 

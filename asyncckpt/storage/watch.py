@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
+
+from asyncckpt.interrupts import Mutex, always, finishes_cleanup
+from asyncckpt.threads import Task
 
 Result = TypeVar("Result")
 
@@ -34,14 +36,19 @@ class Watch:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self._idle_seconds = 0.0
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         self._lines: dict[Line, int] = {}
         self._given_up = False
-        self._ended = threading.Event()
+        self._task: Task | None = None
 
     @property
     def running(self) -> bool:
-        return not self._ended.is_set()
+        return self._task is not None and not self._task.is_over
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether the attempt was given up, and is running still."""
+        return self._given_up and self.running
 
     def moved(self) -> None:
         """Report progress. It raises in an attempt that was given up, to end it."""
@@ -65,6 +72,7 @@ class Watch:
             with self._lock:
                 del self._lines[line]
 
+    @finishes_cleanup
     def run(self, attempt: Callable[[Watch], Result]) -> Result:
         """Return what ``attempt`` returns, or raise its error or :class:`Stalled`."""
         results: list[Result] = []
@@ -75,25 +83,19 @@ class Watch:
                 results.append(attempt(self))
             except BaseException as error:
                 errors.append(error)
-            self._ended.set()
 
-        thread = threading.Thread(target=work, name="asyncckpt-io", daemon=True)
-        try:
-            try:
-                thread.start()
-            except RuntimeError:  # no thread to be had: better no deadline than no save
-                work()
-            self._wait()
-        except BaseException:
-            self._give_up()
-            raise
+        self._task = task = Task("asyncckpt-io", work)
+        with always(lambda: self._give_up(task)):
+            if not task.start():  # Better no deadline than no save.
+                task.run_here()
+            self._wait(task)
         if errors:
             raise errors.pop()
         return results[0]
 
-    def _wait(self) -> None:
+    def _wait(self, task: Task) -> None:
         interval = min(1.0, self.timeout / 8)
-        while not self._ended.wait(interval):
+        while not task.join(interval):
             # Counted, not read from a clock: the time that this process spent
             # suspended, or shut out by the GIL, is not the store's fault.
             self._idle_seconds += interval
@@ -105,12 +107,16 @@ class Watch:
             if self._idle_seconds > self.timeout:
                 raise Stalled
 
-    def _give_up(self) -> None:
+    def _give_up(self, task: Task) -> None:
+        """End the attempt, if it has not ended by itself."""
+        task.cancel()
+        if task.is_over:
+            return
         with self._lock:
             self._given_up = True
             connected = bool(self._lines)
             for line in self._lines:
                 line.cut()
-        self._ended.wait(
+        task.join(
             _GRACE_SECONDS if connected else min(_GRACE_SECONDS, self.timeout / 4)
         )
