@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -54,6 +54,8 @@ class Request:
     whole: bool  # no `only` was given
     save_bytes: int
     run: Storage  # the job's own run, which `storage` need not be
+    overwriting: AbstractContextManager[None]  # is entered while live state changes
+    take_files: Callable[[Reader], None] | None = None  # in place of the hook
 
 
 @dataclass
@@ -97,7 +99,8 @@ class Loading:
                         damage, lambda votes: next(filter(None, votes), "")
                     )
                     if not damage:
-                        return apply()
+                        with self._request.overwriting:
+                            return apply()
             self.damaged[name] = damage
             if not (self._request.falls_back and name):
                 raise DamagedCheckpointError(damage)
@@ -145,7 +148,9 @@ class Loading:
             staging = Staging(reader, target.wants, request.save_bytes)
             cleanup.callback(staging.release)
             staging.check()
-            if request.hook and manifest.attachments is not None:
+            if request.take_files:
+                request.take_files(reader)
+            elif request.hook and manifest.attachments is not None:
                 scratch = cleanup.enter_context(
                     tempfile.TemporaryDirectory(prefix="asyncckpt-")
                 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,9 +40,6 @@ class Peers:
     def board(self) -> Board:
         assert self._board, "a rank that is alone has none"
         return self._board
-
-    def take_turn(self) -> nullcontext[None]:
-        return nullcontext()  # A load has waited for every save.
 
 
 _ALONE = Peers(0, [0], None, _DEFAULT_TIMEOUT)

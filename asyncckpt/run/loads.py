@@ -17,7 +17,8 @@ from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.loading import Loaded, Loading, Request
 from asyncckpt.ranks import Call, Meeting
 from asyncckpt.ranks.peers import collectives_so_far
-from asyncckpt.run import report
+from asyncckpt.run import partial_loads, report
+from asyncckpt.run.entry import entry_point
 from asyncckpt.run.flight import refuse_inside_on_commit
 from asyncckpt.run.options import Options, flag_of
 from asyncckpt.run.run import Run, all_runs
@@ -50,6 +51,7 @@ class _Asked:
         return f"load({', '.join(arguments)}) from {self.location}"
 
 
+@entry_point
 def load(
     run: Run,
     source: Source,
@@ -67,8 +69,7 @@ def load(
     started = time.monotonic()
     call = Call(str(asked), (collectives_so_far() if peers.size > 1 else 0, -1))
     with Meeting(peers, call, options.patience(peers)) as meeting:
-        with peers.take_turn():
-            meeting.arrive()
+        meeting.arrive()
         with meeting.busy():
             request = _request(run, source, options, asked)
             # Before the choice, so that no commit can land between the two unseen.
@@ -138,7 +139,9 @@ def _request(run: Run, source: Source, options: Options, asked: _Asked) -> Reque
         else None,
         whole=not asked.only,
         save_bytes=expected_bytes(job),
+        overwriting=partial_loads.overwriting(job, asked.only),
         run=run.storage(options),
+        take_files=options.take_files,
     )
 
 

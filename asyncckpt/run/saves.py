@@ -114,7 +114,14 @@ class _Save:
         snapshot = self._snapshot()
         stall = time.monotonic() - started
         self._request = Request(
-            self.step, frozen, snapshot, self._scratch, started, waited, stall
+            self.step,
+            frozen,
+            snapshot,
+            self._scratch,
+            started,
+            waited,
+            stall,
+            late_files=options.late_files,
         )
 
     def hand_over(self) -> None:
@@ -142,6 +149,8 @@ class _Save:
         run, overlap = self._run, self._options.overlap
         job = run.job(self._source, self._options)
         partial_loads.refuse_save(job)
+        models = [view.root for view in job.models.values()]
+        run.history.note_models(models or [m.obj for m in job.objects.values()])
         state = capture(job, overlap=overlap)
         if overlap:
             run.fence = self._fence = fence = Fence(job)
