@@ -67,9 +67,31 @@ def test_an_error_that_nobody_saw_fails_every_rank_at_exit(launch, tmp_path):
         assert (tmp_path / f"results-{number}").read_text() == "kept"
 
 
-def save_in_child(path, failing):
+def save_in_child(path, failing, ending="pass"):
     held_until_exit(failing=failing)
     AsyncCheckpointer(Job(), path).save(1)
+    exec(ending)
+
+
+def fail_in_forked_child(path, failing, ending):
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=save_in_child, args=(path, failing, ending))
+    child.start()
+    child.join()
+    os._exit(child.exitcode)
+
+
+@pytest.mark.parametrize("program", [save_in_child, fail_in_forked_child])
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [("raise SystemExit(85)", 85), ("sys.exit(0)", 1), ("sys.exit(256)", 1)],
+)
+def test_an_unseen_failure_replaces_only_an_exit_code_of_zero(
+    program, ending, code, launch, tmp_path
+):
+    (process,) = launch(1, program, tmp_path, True, ending)
+    assert process.wait() == code, process.output
+    assert "ends with a failed save" in process.output
 
 
 def start_children(path):
@@ -174,7 +196,9 @@ def test_a_rank_that_is_lost_in_flight_is_named(lost, words, how, launch, tmp_pa
     assert steps_in(tmp_path) == [1]
 
 
-def interrupt_the_wait_at_exit(path):
+def interrupt_the_wait_at_exit(path, asked):
+    if asked is not None:
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(asked))
     gate = Gate().__enter__()
     gate.opened.set = lambda: signal.pthread_kill(
         threading.main_thread().ident, signal.SIGINT
@@ -183,9 +207,10 @@ def interrupt_the_wait_at_exit(path):
     AsyncCheckpointer(Job(), path).save(1)
 
 
-def test_ctrl_c_during_the_wait_at_exit_is_loud(launch, tmp_path):
-    (process,) = launch(1, interrupt_the_wait_at_exit, tmp_path)
-    assert process.wait() == 1
+@pytest.mark.parametrize(("asked", "code"), [(None, 1), (0, 1), (85, 85)])
+def test_an_interrupt_of_the_wait_at_exit_is_loud(asked, code, launch, tmp_path):
+    (process,) = launch(1, interrupt_the_wait_at_exit, tmp_path, asked)
+    assert process.wait() == code
     assert "may not have committed" in process.output
 
 
