@@ -44,7 +44,9 @@ class Buffer:
             start = -whole.data_ptr() % _HUGE_PAGE if slack else 0
             self.tensor = whole[start : start + nbytes]
         self.bytes = memoryview(mapping)[start : start + nbytes]
-        self.unpin: Callable[[], None] | None = None  # set once pinning has been tried
+        # Both are set by `pinning.pin`.
+        self.pins: Any = None
+        self.unpin: Callable[[], object] | None = None
         self.views: Any = None  # whatever the last save made of it
 
     def typed(self, dtype: torch.dtype) -> torch.Tensor:
@@ -54,7 +56,7 @@ class Buffer:
     def free(self) -> None:
         if self.unpin:
             self.unpin()
-        self.unpin = self.views = None
+        self.pins = self.unpin = self.views = None
 
 
 class Pool:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from asyncckpt import pinning
 from asyncckpt.errors import DamagedCheckpointError, MismatchError
 from asyncckpt.format.dtypes import ITEMSIZE, carrier, torch_dtype
 from asyncckpt.format.manifest import ShardFile
@@ -18,6 +20,7 @@ from asyncckpt.format.regions import whole
 from asyncckpt.format.shards import page_ceiling
 from asyncckpt.load.plan import Span
 from asyncckpt.load.reader import Reader
+from asyncckpt.load.windows import fit_window
 from asyncckpt.memory import Buffer
 from asyncckpt.storage import in_parallel
 
@@ -86,13 +89,17 @@ def receive(reader: Reader, spans: Sequence[Span], buffer: Buffer) -> None:
     copies, since the CUDA stream and torch's modes belong to the thread.
     """
     placed = list(_placed(spans))
-    fetch(reader, spans, buffer, lambda n: _fill(*placed[n], buffer, live=False))
+    with _awaiting_gpus() as gpus:
+        fetch(
+            reader, spans, buffer, lambda n: _fill(*placed[n], buffer, gpus, live=False)
+        )
 
 
 def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
     """Copy what ``fetch`` brought into the wants that are ``live``, or are not."""
-    for span, shift in _placed(spans):
-        _fill(span, shift, buffer, live=live)
+    with _awaiting_gpus() as gpus:
+        for span, shift in _placed(spans):
+            _fill(span, shift, buffer, gpus, live=live)
 
 
 def read_whole(reader: Reader, tensors: Sequence[TensorInfo]) -> list[Tensor]:
@@ -112,16 +119,34 @@ def read_whole(reader: Reader, tensors: Sequence[TensorInfo]) -> list[Tensor]:
         data = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
         wants.append(Want(tensor, whole(tensor.shape), data, live=False))
     spans = reader.plan(wants)
-    buffer = Buffer(window_bytes(spans))
+    unfilled = sum(want.data.nbytes for want in wants)
+    spans, size = fit_window(spans, window_bytes(spans), manifest.block_bytes, unfilled)
+    buffer = Buffer(size)
     for batch in batches(spans, buffer):
         receive(reader, batch, buffer)
     return [want.data for want in wants]
 
 
-def _fill(span: Span, shift: int, buffer: Buffer, *, live: bool) -> None:
+@contextmanager
+def _awaiting_gpus() -> Iterator[set[torch.device]]:
+    """On the way out, wait for the GPUs in the set: they read from the buffer."""
+    gpus: set[torch.device] = set()
+    try:
+        yield gpus
+    finally:
+        for device in gpus:
+            torch.cuda.current_stream(device).synchronize()
+
+
+def _fill(
+    span: Span, shift: int, buffer: Buffer, gpus: set[torch.device], *, live: bool
+) -> None:
     typed = cache(lambda name: buffer.typed(torch_dtype(carrier(name))))
     for copy in span.copies:
         want, move = copy.want, copy.move
+        if want.data.is_cuda:  # also for later copies, while the disk is still busy
+            gpus.add(want.data.device)
+            pinning.pin(buffer, want.data.device, shift + copy.start, shift + copy.stop)
         if want.live != live:
             continue
         name, data, size = want.tensor.dtype, want.data.detach(), move.size
@@ -134,7 +159,12 @@ def _fill(span: Span, shift: int, buffer: Buffer, *, live: bool) -> None:
         at = data.storage_offset() + want.at + move.live_start
         target = data.as_strided(size, move.live_strides, at)
         at = typed(name).storage_offset() + (shift + copy.start) // ITEMSIZE[name]
-        target.copy_(typed(name).as_strided(size, move.stored_strides, at))
+        source = typed(name).as_strided(size, move.stored_strides, at)
+        if target.is_cuda:
+            for host, gpu in pinning.split(source, target):
+                gpu.copy_(host, non_blocking=True)
+        else:
+            target.copy_(source)
 
 
 def _placed(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:

@@ -10,10 +10,9 @@ from contextlib import suppress
 import numpy
 import torch
 
-from asyncckpt import room
+from asyncckpt import pinning, room
 from asyncckpt.errors import HostMemoryError
 from asyncckpt.memory import Buffer, pool
-from asyncckpt.save import cuda
 
 _TOUCH_BYTES = 64 << 20
 
@@ -34,8 +33,10 @@ class _Warming:
                 if self.cancelled:
                     return
                 pages[at : at + _TOUCH_BYTES : mmap.PAGESIZE] = 0  # releases the GIL
+                if device.type == "cuda":  # only ranges that are faulted in whole
+                    pinning.pin(buffer, device, stop=at - pinning.RANGE_BYTES)
             if device.type == "cuda":
-                cuda.pin(buffer, device)
+                pinning.pin(buffer, device)
         finally:
             pool.give_back(buffer)
 
@@ -57,7 +58,10 @@ def warm(nbytes: int, device: torch.device) -> None:
         pool.give_back(buffer)
     elif buffer or room.has_room(nbytes):
         with suppress(HostMemoryError):
-            _start(buffer or Buffer(nbytes), device)
+            if buffer is None:
+                buffer = Buffer(nbytes)
+                room.Claim(nbytes).keep_with(buffer)
+            _start(buffer, device)
 
 
 def stop_warming() -> None:
@@ -75,8 +79,9 @@ def acquire(nbytes: int, ranks: int | None = None) -> Buffer:
     if buffer is None:
         # State grows a little, as with a list of losses. Spare pages are free unpinned.
         nbytes += nbytes // 500 + (64 << 10)
-        room.check_room(nbytes, ranks)
+        claim = room.check_room(nbytes, ranks)
         buffer = Buffer(nbytes)
+        claim.keep_with(buffer)
     _acquired[:] = [weakref.ref(buffer)]
     return buffer
 

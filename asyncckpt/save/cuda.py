@@ -1,51 +1,21 @@
-"""All that a save does with CUDA: pinning, the copies, and waiting for them."""
+"""A save's copies from a GPU, and waiting for them."""
 
 from __future__ import annotations
 
-import os
 import time
-from contextlib import suppress
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from asyncckpt import pinning
 from asyncckpt.errors import CheckpointError
-from asyncckpt.log import logger, size_text
-from asyncckpt.memory import Buffer
+from asyncckpt.save import changes
 
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _POLL_SECONDS = 0.002
 
 _side_streams: dict[torch.device, torch.cuda.Stream] = {}
-
-
-def pin(buffer: Buffer, device: torch.device) -> None:
-    """Pin all of ``buffer`` as one range, since a copy must not span two.
-
-    torch's pinned allocator would round the size up to a power of two.
-    """
-    if buffer.unpin:
-        return
-    runtime, address, pid = torch.cuda.cudart(), buffer.tensor.data_ptr(), os.getpid()
-    # The current device is per thread. Left alone, all ranks make a context on GPU 0.
-    with torch.cuda.device(device):
-        error = runtime.cudaHostRegister(address, buffer.nbytes, _PORTABLE)
-        if failed := bool(int(error)):
-            _clear_error(device)
-            logger.warning(
-                "Cannot pin %s of host memory (%s), so saves will block while they "
-                "copy. Check the limit on locked memory (ulimit -l).",
-                size_text(buffer.nbytes),
-                runtime.cudaGetErrorString(error),
-            )
-
-    def unpin() -> None:
-        if not failed and os.getpid() == pid:
-            with torch.cuda.device(device):
-                if int(runtime.cudaHostUnregister(address)):
-                    _clear_error(device)
-
-    buffer.unpin = unpin
 
 
 def await_offloads(sources: list[Tensor]) -> None:
@@ -71,32 +41,49 @@ class Copying:
         beside: bool,
     ) -> None:
         self._device, self._beside = device, beside
-        self._sources = sources  # or the allocator could reuse them under the copy
-        stream = torch.cuda.current_stream(device)
-        if beside:
-            if device not in _side_streams:
-                _side_streams[device] = torch.cuda.Stream(device)
-            _side_streams[device].wait_stream(stream)
-            stream = _side_streams[device]
+        self._targets: list[Tensor] = []
+        self._sources: list[Tensor] = []  # kept, or the allocator could reuse them
+        for pair in zip(targets, sources, strict=True):
+            for target, source in pinning.split(*pair):
+                self._targets.append(target)
+                self._sources.append(source)
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
+        self._is_timed = False
+        # With `beside`: the sources' checksums at the call, and their word sizes.
+        self._sums: Tensor | None = None
+        self._expected: NDArray[Any] | None = None
+        self._widths: list[int] = []
+
+    def start(self) -> None:
+        """Enqueue the copies. Even if this raises, ``wait`` waits for those begun."""
+        stream = torch.cuda.current_stream(self._device)
+        if self._beside:
+            self._take_checksums()
+            if self._device not in _side_streams:
+                _side_streams[self._device] = torch.cuda.Stream(self._device)
+            _side_streams[self._device].wait_stream(stream)
+            stream = _side_streams[self._device]
         with torch.cuda.stream(stream):
             self._start.record(stream)
             try:
-                torch._foreach_copy_(targets, sources, non_blocking=True)
+                self._copy()
             except BaseException:
-                stream.synchronize()  # some copies may be on their way to the buffer
+                self._end.record(stream)
                 raise
             self._end.record(stream)
+            self._is_timed = not self._beside
 
     def fence(self) -> None:
         """Make what training enqueues from now on wait. The host goes on."""
-        torch.cuda.current_stream(self._device).wait_event(self._end)
+        # A step that is being captured does not run, and may wait for nothing outside.
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device).wait_event(self._end)
 
     def wait(self, timeout: float) -> float:
         """Block until the buffer is filled. Return how long training was held up."""
         deadline = time.monotonic() + timeout
-        with torch.cuda.device(self._device):
+        with pinning.outside_capture(self._device):
             # `synchronize` has no deadline, and a collective may block the stream.
             while not self._end.query():
                 if time.monotonic() > deadline:
@@ -106,13 +93,37 @@ class Copying:
                     )
                 time.sleep(_POLL_SECONDS)
             self._sources = []
-            return 0.0 if self._beside else self._start.elapsed_time(self._end) / 1000
+            if self._sums is not None:
+                self._expected = self._sums.numpy().copy()
+                self._sums = None  # here, as torch calls CUDA to free pinned memory
+            return self._start.elapsed_time(self._end) / 1000 if self._is_timed else 0.0
+
+    def differences(self, staged: Tensor) -> list[changes.Extent]:
+        """After ``wait``: where the buffer does not hold the state as at the call."""
+        if self._expected is None:
+            return []
+        parts = list(zip(self._targets, self._widths, strict=True))
+        return changes.checksum_differences(self._expected, parts, staged)
+
+    def _take_checksums(self) -> None:
+        """On the training stream, and so ahead of whatever the program does next."""
+        sums = []
+        for source in self._sources:
+            dense = _dense(source)
+            self._widths.append(changes.word_bytes(dense))
+            sums.append(changes.checksums(dense, self._widths[-1]))
+            del dense  # so that there is one temporary at a time
+        self._sums = torch.cat(sums).to("cpu", non_blocking=True)
+
+    def _copy(self) -> None:
+        # torch would conjugate or negate such a view on the host, before it arrives.
+        if any(source.is_conj() or source.is_neg() for source in self._sources):
+            for target, source in zip(self._targets, self._sources, strict=True):
+                target.copy_(_dense(source), non_blocking=True)
+        else:
+            torch._foreach_copy_(self._targets, self._sources, non_blocking=True)
 
 
-def _clear_error(device: torch.device) -> None:
-    """Else training's next kernel launch would raise it.
-
-    torch does not expose ``cudaGetLastError``, but calls it after every launch.
-    """
-    with suppress(RuntimeError):
-        torch.ones(1, device=device)
+def _dense(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a temporary whose bytes are its values in order."""
+    return tensor.contiguous().resolve_conj().resolve_neg()

@@ -9,19 +9,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
 
+from asyncckpt import pinning
 from asyncckpt.errors import CheckpointError, UsageError, some
 from asyncckpt.format.dtypes import ITEMSIZE, torch_dtype
 from asyncckpt.format.pieces import State
 from asyncckpt.format.regions import strides_of
 from asyncckpt.memory import Buffer, pool
-from asyncckpt.save import buffers, cuda
+from asyncckpt.save import buffers, changes, cuda
 from asyncckpt.save.plan import Copy, Plan, make_plan
 
 _LAST_WAIT_SECONDS = 10.0
+# A GPU copies less than this as quickly as it takes its checksum.
+_LEAST_GPU_OVERLAP_BYTES = 64 << 10
 
 _abandoned: list[Buffer] = []
 
@@ -67,6 +72,7 @@ class _Batch:
 
     copies: list[Copy] = field(default_factory=list)
     targets: list[Tensor] = field(default_factory=list)
+    sampler: changes.Sampler | None = None  # for copies on the host that are put off
 
 
 class Snapshot:
@@ -78,6 +84,8 @@ class Snapshot:
         self.stall = 0.0  # seconds that training lost after `save` had returned
         self._copying: list[cuda.Copying] = []
         self._deferred: list[tuple[list[Tensor], list[Tensor]]] = []
+        # Each finds where the filled buffer differs from the state at the call.
+        self._comparisons: list[Callable[[Tensor], list[changes.Extent]]] = []
         self._copy_lock = threading.Lock()
         self._lock = threading.Lock()
         self._changed: list[str] | None = None
@@ -112,8 +120,8 @@ class Snapshot:
             self._copying.pop()
 
     def check(self) -> None:
-        """Raise if the state was seen to change ahead of the fence."""
-        if changed := self._compare_versions():
+        """Raise if the state was seen to change ahead of the fence or of its copy."""
+        if changed := self._compare_versions() or self._compare_bytes():
             raise UsageError(
                 f"{some(changed, 3)} changed after save and before the optimizer's "
                 "next step, which overlap=True forbids, so nothing was saved. Call "
@@ -124,6 +132,7 @@ class Snapshot:
         """Hand the buffer on, unless a request that was given up may still read it."""
         with self._copy_lock:
             self._deferred.clear()
+        self._comparisons.clear()
         self._compare_versions()
         buffer, self._buffer = self._buffer, None
         if buffer is None:
@@ -141,16 +150,17 @@ class Snapshot:
         if buffer.views is None or buffer.views[0] is not self.plan:
             buffer.views = None
             buffer.views = self.plan, _prepare(self.plan, buffer, sources)
-        for (device, fenced), batch in buffer.views[1].items():
-            views = _views(batch.copies, sources)
-            if fenced:  # a later `.data =` must not redirect the copy
-                views = [view.detach() for view in views]
+        for (device, later), batch in buffer.views[1].items():
+            views = _views(batch.copies, sources, detached=later)
             if device.type == "cuda":
-                cuda.pin(buffer, device)
-                self._copying.append(
-                    cuda.Copying(device, batch.targets, views, beside=fenced)
-                )
-            elif fenced and device.type == "cpu":
+                pinning.pin(buffer, device)
+                copying = cuda.Copying(device, batch.targets, views, beside=later)
+                self._copying.append(copying)
+                self._comparisons.append(copying.differences)
+                copying.start()
+            elif batch.sampler:
+                sample = batch.sampler.take(views)
+                self._comparisons.append(partial(batch.sampler.differences, sample))
                 self._deferred.append((batch.targets, views))
             else:
                 torch._foreach_copy_(batch.targets, views)
@@ -171,6 +181,11 @@ class Snapshot:
             while self._deferred:
                 torch._foreach_copy_(*self._deferred[-1])
                 self._deferred.pop()
+
+    def _compare_bytes(self) -> list[str]:
+        staged = self.buffer.tensor
+        found = [extent for find in self._comparisons for extent in find(staged)]
+        return changes.names_at(self.plan, found)
 
     def _compare_versions(self) -> list[str]:
         """Only the first look counts: from the fence on, the state may change."""
@@ -198,16 +213,38 @@ def _prepare(
         for copy in plan.copies:
             base = typed[copy.dtype]
             at = base.storage_offset() + copy.to // ITEMSIZE[copy.dtype]
-            batch = batches[sources[copy.source].device, copy.fenced]
+            source = sources[copy.source]
+            batch = batches[source.device, copy.fenced and _can_wait(copy, source)]
             batch.copies.append(copy)
             batch.targets.append(base.as_strided(copy.size, strides_of(copy.size), at))
+    for (device, later), batch in batches.items():
+        if later and device.type == "cpu":
+            extents = [(copy.to, copy.to + _nbytes(copy)) for copy in batch.copies]
+            batch.sampler = changes.Sampler(plan, extents)
     # GPUs first, so that their copies run while the CPU makes its own.
     return dict(
         sorted(batches.items(), key=lambda item: (item[0][0].type == "cpu", item[0][1]))
     )
 
 
-def _views(copies: list[Copy], sources: list[Tensor]) -> list[Tensor]:
+def _can_wait(copy: Copy, source: Tensor) -> bool:
+    """Whether a copy can be put off, and then checked against the state at the call."""
+    if source.device.type == "cuda":
+        return _nbytes(copy) >= _LEAST_GPU_OVERLAP_BYTES
+    # A sample reads the bytes at the source's address, which must be its values.
+    if not (source.is_cpu and source.data_ptr()) or source.is_conj() or source.is_neg():
+        return False
+    is_dense = source.is_contiguous() if copy.strides is None else copy.strides == (1,)
+    return is_dense and _nbytes(copy) >= changes.LINE_BYTES
+
+
+def _nbytes(copy: Copy) -> int:
+    return prod(copy.size) * ITEMSIZE[copy.dtype]
+
+
+def _views(
+    copies: list[Copy], sources: list[Tensor], *, detached: bool
+) -> list[Tensor]:
     views = []
     for copy in copies:
         view = sources[copy.source]
@@ -217,5 +254,7 @@ def _views(copies: list[Copy], sources: list[Tensor]) -> list[Tensor]:
             view = view.as_strided(
                 copy.size, copy.strides, view.storage_offset() + copy.start
             )
+        elif detached:  # a later `.data =` must not redirect the copy
+            view = view.detach()
         views.append(view)
     return views

@@ -1,29 +1,22 @@
 """The CUDA path against a stand-in, for machines without a GPU."""
 
+import threading
+
 import pytest
 import torch
 
-from asyncckpt import CheckpointError
+from asyncckpt import CheckpointError, UsageError, pinning
 from asyncckpt.format.pieces import Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.format.rules import Rule
-from asyncckpt.memory import pool
-from asyncckpt.save import buffers, cuda
+from asyncckpt.memory import Buffer, pool
+from asyncckpt.save import buffers
 from asyncckpt.save.snapshot import Planner, Snapshot
-from tests.cuda.stand_in import DEVICE, Gpu, OnGpu, Pinned
+from tests.cuda.stand_in import DEVICE, OnGpu, Pinned
+from tests.save.test_buffers import await_warming
+from tests.save.test_snapshot import contents
 
-SHAPE = 3, 5
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    gpu = Gpu()
-    buffers.stop_warming()
-    pool.clear()
-    monkeypatch.setattr(cuda, "torch", gpu.torch)
-    monkeypatch.setattr(cuda, "_side_streams", {})
-    yield gpu
-    pool.clear()
+SHAPE = 129, 131  # large enough to be copied beside training
 
 
 class Job:
@@ -74,8 +67,7 @@ def test_the_copy_takes_its_place_on_the_training_stream_and_the_host_goes_on(gp
     for name in job.memory:
         job.write(name, 1)
     snapshot = job.save()
-    assert gpu.calls == [
-        "pin",
+    assert [call for call in gpu.calls if call != "pin"] == [
         "record on training",
         "copy on training",
         "record on training",
@@ -106,31 +98,117 @@ def test_with_overlap_the_side_stream_follows_the_last_step_and_precedes_the_nex
     assert stored(snapshot) == {"weight": 1, "buffer": 1, "moment": 0}
 
 
-def test_the_stand_in_shows_a_step_that_skips_the_fence(gpu):
+@pytest.mark.parametrize("contiguous", [True, False])
+@pytest.mark.parametrize("place", [slice(None), (64, 77), (-1, -1)])
+def test_a_change_that_beats_the_copy_fails_the_save_though_it_is_undone(
+    gpu, place, contiguous
+):
+    job = Job(gpu)
+    if contiguous:
+        job.memory["weight"] = torch.zeros(SHAPE)
+    weight = job.memory["weight"].numpy()
+    snapshot = job.save(overlap=True)
+    gpu.enqueue(lambda: weight.__setitem__(place, 2))
+    gpu.training.synchronize()
+    snapshot.complete(10)
+    weight[:] = 0
+    with pytest.raises(UsageError, match=r"^weight changed after save"):
+        snapshot.check()
+
+
+def test_a_change_that_comes_after_the_copy_is_harmless(gpu):
     job = Job(gpu)
     snapshot = job.save(overlap=True)
     job.write("weight", 2)
+    snapshot.complete(10)
     gpu.training.synchronize()
-    assert stored(snapshot)["weight"] == 2
+    assert stored(snapshot)["weight"] == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_copies_keep_within_a_pinned_range_and_a_bounded_temporary(
+    gpu, small_ranges, overlap
+):
+    job = Job(gpu)
+    for data in job.memory.values():
+        data.normal_()
+    snapshot = job.save(overlap)
+    snapshot.complete(10)
+    snapshot.check()
+    torch.testing.assert_close(contents(snapshot), job.memory, rtol=0, atol=0)
+    assert sum(gpu.pinned.values()) == snapshot.buffer.nbytes
+    assert max(gpu.pinned.values()) == pinning.RANGE_BYTES
+    assert 0 < gpu.largest_temporary <= pinning.TEMPORARY_BYTES
+    assert gpu.pageable_copies == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_view_that_torch_negates_lazily_is_resolved_on_the_gpu(gpu, overlap):
+    job = Job(gpu)
+    job.memory["weight"] = torch.full(SHAPE, 1j).conj().imag
+    assert stored(job.save(overlap))["weight"] == -1
+
+
+def test_the_fence_stays_out_of_a_step_that_is_being_captured(gpu):
+    job = Job(gpu)
+    snapshot = job.save(overlap=True)
+    gpu.is_capturing, calls = True, gpu.calls[:]
+    job.before_step()
+    assert gpu.calls == calls
+    stored(snapshot)
+
+
+def test_no_thread_of_ours_breaks_a_graph_capture(gpu):
+    gpu.is_capturing = True
+    buffers.warm(1 << 20, DEVICE)
+    await_warming()
+    gpu.is_capturing = False
+    snapshot = Job(gpu).save(overlap=True)
+    gpu.is_capturing = True
+
+    def background():
+        snapshot.complete(10)
+        snapshot.release(in_use=True)
+
+    thread = threading.Thread(target=background)
+    thread.start()
+    thread.join()
+    assert {"pin", "unpin"} <= set(gpu.calls)
+    assert not gpu.capture_is_broken
+
+
+def test_the_training_thread_gets_its_capture_mode_back(gpu):
+    stored(Job(gpu).save())
+    gpu.is_capturing = True
+    with pinning.torch.cuda.device(DEVICE):
+        gpu.make_unsafe_call()
+    assert gpu.capture_is_broken
+
+
+def test_a_buffer_that_is_dropped_is_unpinned_before_it_is_unmapped(gpu):
+    pinning.pin(buffer := Buffer(1 << 20), DEVICE)
+    assert gpu.pinned
+    del buffer
+    assert not gpu.pinned
 
 
 def test_the_buffer_is_pinned_once_and_unpinned_before_it_is_freed(gpu):
     job = Job(gpu)
     for _ in range(3):
         stored(job.save())
-    assert gpu.calls.count("pin") == 1
-    assert list(gpu.pinned.values()) == [pool.idle_bytes]
+    assert gpu.calls.count("pin") == len(gpu.pinned)
+    assert sum(gpu.pinned.values()) == pool.idle_bytes
     pool.clear()
     assert not gpu.pinned
 
 
-def test_warming_pins_off_the_training_thread(gpu):
+def test_warming_pins_off_the_training_thread(gpu, small_ranges):
     buffers.warm(1 << 20, DEVICE)
-    for warming in buffers._warming:
-        warming.thread.join()
-    assert gpu.calls == ["pin"]
+    await_warming()
+    assert sum(gpu.pinned.values()) == 1 << 20
+    gpu.calls.clear()
     stored(Job(gpu).save())
-    assert gpu.calls.count("pin") == 1
+    assert "pin" not in gpu.calls
 
 
 def test_a_failure_to_pin_is_cleared_and_warned_of_once(gpu, caplog):

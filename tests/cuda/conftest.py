@@ -1,0 +1,34 @@
+import pytest
+
+from asyncckpt import pinning
+from asyncckpt.memory import pool
+from asyncckpt.save import buffers, snapshot
+from tests.cuda.stand_in import Gpu
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The stand-in, in the place of CUDA."""
+    gpu = Gpu()
+    buffers.stop_warming()
+    pool.clear()
+    gpu.install(monkeypatch)
+    monkeypatch.setattr(buffers, "_acquired", [])
+    monkeypatch.setattr(snapshot, "_abandoned", [])
+    pinned, pin = [], pinning.pin
+
+    def noting(buffer, *args, **kwargs):
+        pin(buffer, *args, **kwargs)
+        pinned.append(buffer.unpin)
+
+    monkeypatch.setattr(pinning, "pin", noting)
+    yield gpu
+    pool.clear()
+    for unpin in pinned:  # while the stand-in is still there to be called
+        unpin()
+
+
+@pytest.fixture
+def small_ranges(monkeypatch):
+    monkeypatch.setattr(pinning, "RANGE_BYTES", 16 << 10)
+    monkeypatch.setattr(pinning, "TEMPORARY_BYTES", 4 << 10)
