@@ -129,6 +129,8 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
         ("ranks", report["world_size"]),
         ("strategy", report["strategy"]),
     ]
+    if report["finite"] is False:
+        facts.append(("weights", "some are NaN or infinite"))
     for number, (key, value) in enumerate(report["metadata"].items()):
         facts.append(("" if number else "metadata", f"{key} = {value_text(value)}"))
     if report["hook_files"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from asyncckpt.cli.metadata import plain_metadata, value_text
@@ -19,8 +20,14 @@ from asyncckpt.errors import DamagedCheckpointError, NewerFormatError, some
 from asyncckpt.format.manifest import Manifest
 from asyncckpt.load import choice
 from asyncckpt.log import size_text
-from asyncckpt.storage import Entry, Storage, in_parallel
-from asyncckpt.storage.catalog import Folder, damaged, find_folders, read_commit
+from asyncckpt.storage import Storage, in_parallel
+from asyncckpt.storage.catalog import (
+    Folder,
+    damaged,
+    find_folders,
+    listed_damage,
+    read_commit,
+)
 
 _COLUMNS = (
     Column("STEP", right=True),
@@ -43,6 +50,7 @@ def ls(
     if not folders:
         raise choice.none_in(storage)
     saves = in_parallel(lambda f: _look(storage, f), folders, storage.concurrency)
+    _mark_last_finite(saves)
     if as_json:
         print_json(saves)
         return Exit.FINE
@@ -50,6 +58,7 @@ def ls(
     for save in saves:
         if save["problem"]:
             tell(save["problem"])
+    _tell_of_non_finite(saves)
     return Exit.FINE
 
 
@@ -64,6 +73,7 @@ def summary(path: str, manifest: Manifest) -> dict[str, Any]:
         "world_size": manifest.world_size,
         "strategy": manifest.strategy,
         "metadata": plain_metadata(manifest),
+        "finite": manifest.finite,
     }
 
 
@@ -80,12 +90,14 @@ def _look(storage: Storage, folder: Folder) -> dict[str, Any]:
         "lineage": attempt and attempt.lineage,
         "nbytes": sum(entry.size for entry in entries),
         **dict.fromkeys(("time", "world_size", "strategy", "metadata", "problem")),
+        "finite": None,
+        "last_finite": False,
     }
     if commit is None:
         return save
     try:
         found = summary(path, commit.manifest)
-        if lack := _lack(commit.manifest, entries):
+        if lack := listed_damage(commit.manifest, entries):
             if read_commit(storage, folder) is None:
                 return save  # retention is deleting it
             save |= found
@@ -98,22 +110,36 @@ def _look(storage: Storage, folder: Folder) -> dict[str, Any]:
     return save | found | {"state": "committed"}
 
 
-def _lack(manifest: Manifest, entries: list[Entry]) -> str | None:
-    """The damage that a listing alone shows."""
-    sizes = {entry.name: entry.size for entry in entries}
-    for index in manifest.indexes:
-        if sizes.get(index.name) != index.size:
-            return f"{index.name} is missing or has the wrong size"
-    stored = sum(size for name, size in sizes.items() if name.endswith(".safetensors"))
-    return "a shard is missing or cut short" if stored < manifest.nbytes else None
+def _mark_last_finite(saves: list[dict[str, Any]]) -> None:
+    """Mark each lineage's newest finite checkpoint, which retention keeps."""
+    finite = (s for s in saves if s["finite"] and s["state"] == "committed")
+    for save in {save["lineage"]: save for save in finite}.values():
+        save["last_finite"] = True
+
+
+def _tell_of_non_finite(saves: list[dict[str, Any]]) -> None:
+    steps, last_finite = defaultdict(list), {}
+    for save in saves:
+        if save["finite"] is False:
+            steps[save["lineage"]].append(save["step"])
+        elif save["last_finite"]:
+            last_finite[save["lineage"]] = save
+    for lineage, of_lineage in steps.items():
+        text = f"Some weights are NaN or infinite at step {some(of_lineage)}."
+        if save := last_finite.get(lineage):
+            text += (
+                f" The last finite checkpoint is step {save['step']}: {save['path']}"
+            )
+        tell(text)
 
 
 def _row(save: dict[str, Any]) -> list[Any]:
     metadata = save["metadata"] or {}
     pairs = (f"{key}={value_text(item, brief=True)}" for key, item in metadata.items())
+    is_non_finite = save["state"] == "committed" and save["finite"] is False
     return [
         save["step"],
-        save["state"],
+        "non-finite" if is_non_finite else save["state"],
         size_text(save["nbytes"]),
         save["world_size"],
         save["strategy"],

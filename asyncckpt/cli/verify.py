@@ -20,8 +20,10 @@ from asyncckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     NewerFormatError,
+    some,
 )
 from asyncckpt.load import choice
+from asyncckpt.load.finite import ValueCheck
 from asyncckpt.load.reader import Reader
 from asyncckpt.load.verify import verify as verify_bytes
 from asyncckpt.log import size_text
@@ -45,7 +47,7 @@ def verify(
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> Exit:
-    """Check every byte of a checkpoint, or of each one in a run."""
+    """Check every byte and value of a checkpoint, or of each one in a run."""
     storage = open_storage(path, storage_options)
     if step is None:
         commits = list(choice.newest(storage))[::-1]
@@ -64,7 +66,7 @@ def verify(
             if result["problem"]:
                 tell(result["problem"])
     states = {result["state"] for result in results}
-    if "damaged" in states:
+    if states & {"damaged", "non-finite"}:
         return Exit.FOUND
     if "newer" in states:
         return Exit.FAILED
@@ -78,19 +80,28 @@ def _check(storage: Storage, commit: Commit, label: str) -> dict[str, Any]:
         "state": "sound",
         "nbytes": None,
         "problem": None,
+        "non_finite": None,
     }
     try:
         reader = Reader(storage, commit.folder, commit.manifest)
         result["nbytes"] = reader.manifest.nbytes
         with reader.naming_damage(), progress_bar(label) as progress:
             plain_metadata(reader.manifest)
-            verify_bytes(reader, progress)
+            values = ValueCheck(reader)
+            verify_bytes(reader, progress, values.inspect)
     except DamagedCheckpointError as error:
         return result | {"state": "damaged", "problem": str(error)}
     except NewerFormatError as error:
         return result | {"state": "newer", "problem": str(error)}
     except CheckpointNotFoundError:  # by a running job's retention
         return result | {"state": "gone"}
+    result["non_finite"] = values.counts()
+    if weights := values.in_trainable_weights():
+        result["state"] = "non-finite"
+        result["problem"] = (
+            f"The checkpoint {result['path']} is intact, but has NaN or infinite "
+            f"values in {some(weights, 3)}."
+        )
     return result
 
 

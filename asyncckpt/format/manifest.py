@@ -105,6 +105,7 @@ class Index(Struct, frozen=True):
     pieces: dict[str, list[Stored]]
     own: list[TensorInfo]  # the tensors that it stored apart from other ranks
     values: dict[str, Raw]
+    frozen: list[str] = []  # of the float weights in `pieces`, those that do not train
 
 
 class _Version(Struct):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 MANIFEST = "manifest.json"
 ATTACHMENTS = "hooks"
+LOCK = ".lock"
 
 _FOLDER = re.compile(r"step-([0-9]{8,})-([0-9]{6,})-([0-9a-f]{8})([0-9a-f]{8})")
 _ATTACHMENT = re.compile(

@@ -62,8 +62,9 @@ def best_of(storage: Storage, best: Best, lineage: str | None) -> Commit:
         lineage = commits[-1].lineage
     # An unreadable manifest raises: it may have been the best.
     ours = [commit for commit in commits if commit.lineage == lineage]
-    for commit in ranked(best, ours, lambda c: decode_metadata(c.manifest.metadata)):
-        return commit
+    if scored := ranked(best, ours, lambda c: decode_metadata(c.manifest.metadata)):
+        # A loss is taken before the update that ruins the weights, so it can look fine.
+        return next((c for c in scored if c.manifest.finite is not False), scored[0])
     raise CheckpointNotFoundError(
         f"No checkpoint of this job in {storage.location} has a number for "
         f"{best.metric!r}. Pass it as save(step, metadata={{{best.metric!r}: ...}})."
@@ -76,7 +77,7 @@ def non_finite_note(storage: Storage, commit: Commit, run: Storage) -> str:
     Beside a checkpoint that was given by its path, only the job's ``run`` is searched.
     """
     manifest = commit.manifest
-    text = f"Step {manifest.step} has weights that are NaN or infinite."
+    text = f"Step {manifest.step} has non-finite weights: some are NaN or infinite."
     if not commit.folder.name:
         if storage.location.parent != run.location:
             return f"{text} `asyncckpt ls` on its run shows the last finite checkpoint."

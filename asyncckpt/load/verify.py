@@ -17,9 +17,13 @@ from asyncckpt.load.reader import Reader
 from asyncckpt.storage import in_parallel
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
+Inspect = Callable[[str, int, memoryview], None]  # a file's name, and bytes from there
 
 
-def verify(reader: Reader, progress: Progress | None = None) -> None:
+def verify(
+    reader: Reader, progress: Progress | None = None, inspect: Inspect | None = None
+) -> None:
+    """``inspect`` is given each stretch that has passed its hash, on any thread."""
     manifest = reader.manifest
     reader.fetch_indexes(range(manifest.world_size))
     indexes = [reader.index(rank) for rank in range(manifest.world_size)]
@@ -31,7 +35,7 @@ def verify(reader: Reader, progress: Progress | None = None) -> None:
     ]
     files += manifest.attachments or ()
     reader.check_sizes(files)
-    _read_all(reader, files, progress)
+    _read_all(reader, files, progress, inspect)
 
 
 def _check_pieces(reader: Reader, tensors: Iterable[TensorInfo]) -> None:
@@ -49,7 +53,10 @@ def _check_pieces(reader: Reader, tensors: Iterable[TensorInfo]) -> None:
 
 
 def _read_all(
-    reader: Reader, files: list[ShardFile | Attachment], progress: Progress | None
+    reader: Reader,
+    files: list[ShardFile | Attachment],
+    progress: Progress | None,
+    inspect: Inspect | None,
 ) -> None:
     reads = [(file, *span) for file in files for span in reader.requests(0, file.size)]
     largest = max((stop - start for _, start, stop in reads), default=0)
@@ -64,6 +71,8 @@ def _read_all(
         except Empty:
             memory = memoryview(mmap.mmap(-1, largest, flags=mmap.MAP_PRIVATE))
         reader.read_blocks(file, start, memory[: stop - start])
+        if inspect:
+            inspect(file.name, start, memory[: stop - start])
         if not reader.storage.abandoned:
             idle.put(memory)
         with lock:

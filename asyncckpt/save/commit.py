@@ -9,20 +9,37 @@ from math import prod
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from asyncckpt.errors import StorageError, UnsupportedStateError, UsageError, some
+from asyncckpt.errors import (
+    CommitUnknownError,
+    StorageError,
+    UnsupportedStateError,
+    UsageError,
+    some,
+)
 from asyncckpt.format import hashes
 from asyncckpt.format.manifest import Attachment, Manifest
-from asyncckpt.format.names import Attempt
+from asyncckpt.format.names import MANIFEST, Attempt
 from asyncckpt.format.pieces import Component, State, TensorInfo
 from asyncckpt.log import logger
 from asyncckpt.save.history import History
 from asyncckpt.save.shares import MODULUS, weigh
 from asyncckpt.save.upload import Uploaded
+from asyncckpt.save.writers import Seen, find_rival, refusal, serial_for, survey
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import find_folders, newest_first, next_serial
+from asyncckpt.storage.catalog import (
+    Folder,
+    attempts_among,
+    folder_of,
+    last_finite_hint,
+    newest_first,
+)
 
 # A network filesystem may take a moment to show another node's files.
 _VISIBLE_SECONDS = 5.0
+
+
+class FilesMissing(StorageError):
+    """The store works, and lacks files that a rank has written."""
 
 
 class Ack(Struct, frozen=True):
@@ -40,23 +57,70 @@ class Ack(Struct, frozen=True):
     waited: float
 
 
-def name_attempt(storage: Storage, history: History, step: int) -> Attempt:
-    folders = find_folders(storage)
+def name_attempt(
+    storage: Storage, history: History, folders: list[Folder], step: int, weights: str
+) -> Attempt:
+    """Name a save beside ``folders``, or refuse it. ``weights`` is a fingerprint."""
     if any(not folder.name for folder in folders):
         raise UsageError(
             f"{storage.location} is a checkpoint, and nothing may be saved into one. "
             "Give the run's folder as the path, and pass this one to load."
         )
-    if history.lineage is None or history.starts_over_at(step):
+    seen = history.seen = history.seen or survey(storage, folders)
+    lineage = history.lineage
+    if lineage is None or history.starts_over_at(step, weights):
+        lineage = secrets.token_hex(4)
+    serial = serial_for(folders, seen, lineage, step)
+    attempt = Attempt(step, serial, lineage, secrets.token_hex(4))
+    if rival := find_rival(storage, folders, seen, attempt):
+        raise refusal(storage, attempt, rival)
+    if lineage != history.lineage:
         if folders and any(newest_first(storage)):
             logger.warning(
                 "%s holds checkpoints that this job did not resume from. It will never "
                 "delete them, and a later load() takes this job's newer ones.",
                 storage.location,
             )
-        history.inherit(secrets.token_hex(4))
-    assert history.lineage
-    return Attempt(step, next_serial(folders), history.lineage, secrets.token_hex(4))
+        history.begin(lineage)
+    return attempt
+
+
+def refuse_if_overtaken(storage: Storage, seen: Seen, attempt: Attempt) -> None:
+    if rival := find_rival(storage, attempts_among(storage.list()), seen, attempt):
+        raise refusal(storage, attempt, rival)
+
+
+def confirm_commit(
+    storage: Storage, seen: Seen, attempt: Attempt, acks: list[Ack]
+) -> None:
+    """Take the commit back if this process was overtaken on its way there.
+
+    It stands if it is whole and older than every rival: they may have resumed from it.
+    """
+    own = folder_of(attempt)
+    try:
+        folders = attempts_among(storage.list())
+        rival = find_rival(storage, folders, seen, attempt)
+        is_contested = rival or any(map(seen.is_new, folders))
+        is_swept = is_contested and _missing(storage, own.name, acks)
+    except StorageError:
+        return  # it is durable, and the pruning looks again before it deletes anything
+    if not (is_swept or (rival and rival.order < own.order)):
+        seen.note_commit(own, folders)
+        return
+    try:
+        storage.delete([own.file(MANIFEST)])
+    except StorageError as error:
+        raise CommitUnknownError(
+            f"Another process has overtaken the save of step {attempt.step}, and its "
+            f"commit could not be taken back: {error}"
+        ) from None
+    if rival:
+        raise refusal(storage, attempt, rival)
+    raise StorageError(
+        f"Another process that saves to {storage.location} has deleted the files of "
+        f"step {attempt.step}, so it is not committed. Let one job at a time save."
+    )
 
 
 def build_manifest(
@@ -83,6 +147,7 @@ def build_manifest(
             "have none, so nothing was saved. All must update the same parameters."
         )
     hooked = [ack.attachments for ack in acks if ack.attachments is not None]
+    finite = not any(ack.files.non_finite for ack in acks)
     return Manifest(
         folder=attempt.folder,
         step=attempt.step,
@@ -99,6 +164,7 @@ def build_manifest(
         groups=state.groups,
         tensors=listed + announced,
         attachments=[file for files in hooked for file in files] if hooked else None,
+        finite=finite if any(ack.files.has_weights for ack in acks) else None,
     )
 
 
@@ -106,27 +172,50 @@ def check_visible(storage: Storage, folder: str, acks: list[Ack]) -> None:
     """A rank's word is not enough: its disk may not be the one that rank 0 sees."""
     deadline = time.monotonic() + min(_VISIBLE_SECONDS, storage.timeout)
     while True:
-        sizes = {entry.name: entry.size for entry in storage.list(folder)}
-        wrong = {
-            name: rank
-            for rank, ack in enumerate(acks)
-            for name, size in (
-                *ack.files.sizes.items(),
-                (ack.files.index.name, ack.files.index.size),
-            )
-            if sizes.get(name) != size
-        }
-        if not wrong:
+        if not (wrong := _missing(storage, folder, acks)):
             return
         if time.monotonic() > deadline:
             break
         time.sleep(0.25)
-    raise StorageError(
+    raise FilesMissing(
         f"Rank {some(dict.fromkeys(wrong.values()))} wrote {some(wrong, 3)} to "
         f"{storage.location / folder}, but rank 0 does not find that there, or not at "
         "its size, so nothing was committed. If each node has a private disk under "
         "this path, save to a shared filesystem or a bucket instead."
     )
+
+
+def warn_if_non_finite(
+    storage: Storage, history: History, attempt: Attempt, acks: list[Ack]
+) -> None:
+    found = {r: name for r, ack in enumerate(acks) if (name := ack.files.non_finite)}
+    if not found:
+        history.last_finite_hint = None
+        return
+    if history.last_finite_hint is None:
+        history.last_finite_hint = last_finite_hint(storage, attempt.lineage)
+    logger.warning(
+        "Step %d was saved with non-finite weights: there is NaN or infinity in %s%s. "
+        "%s",
+        attempt.step,
+        next(iter(found.values())),
+        f", on rank {next(iter(found))}" if len(acks) > 1 else "",
+        history.last_finite_hint,
+    )
+
+
+def _missing(storage: Storage, folder: str, acks: list[Ack]) -> dict[str, int]:
+    """The acknowledged files that are not there at their size, each with its rank."""
+    sizes = {entry.name: entry.size for entry in storage.list(folder)}
+    return {
+        name: rank
+        for rank, ack in enumerate(acks)
+        for name, size in (
+            *ack.files.sizes.items(),
+            (ack.files.index.name, ack.files.index.size),
+        )
+        if sizes.get(name) != size
+    }
 
 
 def _components(acks: list[Ack]) -> dict[str, Component]:

@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from asyncckpt.errors import UsageError
 from asyncckpt.format.manifest import Manifest
-from asyncckpt.format.names import ATTACHMENTS, MANIFEST, Attempt, is_rank_file
+from asyncckpt.format.names import ATTACHMENTS, LOCK, MANIFEST, Attempt, is_rank_file
 from asyncckpt.storage import Entry, Storage, in_parallel
 from asyncckpt.storage.catalog import (
     Commit,
-    Folder,
     find_folders,
+    folder_of,
     map_commits,
     read_commit,
 )
+from asyncckpt.storage.disk import writer_of
 
 # A manifest whose request was given up can still land, for a while.
 LATE_COMMIT_SECONDS = 15 * 60
@@ -59,6 +60,8 @@ def find_leftovers(storage: Storage, *, job_ended: bool = False) -> list[Leftove
         size = sum(entry.size for entry in entries)
         if obstacle := _not_ours(entries):
             return Leftover(attempt, size, False, obstacle)
+        if writer_of(storage, attempt.folder) == "alive":
+            return Leftover(attempt, size, False, "its job is still writing it")
         is_abandoned, reason = _verdict(attempt, entries, commits, job_ended)
         return Leftover(attempt, size, is_abandoned, reason, not is_abandoned)
 
@@ -68,8 +71,7 @@ def find_leftovers(storage: Storage, *, job_ended: bool = False) -> list[Leftove
 
 def remove(storage: Storage, leftover: Leftover) -> bool:
     """Remove an abandoned attempt, unless it has a manifest after all."""
-    attempt = leftover.attempt
-    folder = Folder(attempt.folder, attempt.serial, attempt)
+    folder = folder_of(leftover.attempt)
     if not leftover.is_abandoned or read_commit(storage, folder):
         return False
     storage.remove_folder(folder.name)
@@ -86,7 +88,7 @@ def _proof(commit: Commit) -> _Proof | None:
 
 def _not_ours(entries: list[Entry]) -> str | None:
     for name, is_folder, *_ in entries:
-        ours = is_rank_file(name) or _LITTER.fullmatch(name)
+        ours = is_rank_file(name) or name == LOCK or _LITTER.fullmatch(name)
         if not (name == ATTACHMENTS if is_folder else ours):
             return f"it holds {name}, which no save wrote"
     return None

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from weakref import WeakSet
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
+from asyncckpt.format.names import Attempt
+from asyncckpt.save.finite import WeightCheck
+from asyncckpt.save.plan import Plan
 from asyncckpt.save.retention import Record
 from asyncckpt.save.reuse import Earlier
 from asyncckpt.save.writers import Seen
+
+_Models = list[Callable[[], object]]  # weak references
+
+
+@dataclass(frozen=True)
+class _LastCommit:
+    attempt: Attempt
+    models: _Models
+    weights: str  # their fingerprint
+    first_step: int | None  # of the lineage; None if that began before a load
 
 
 @dataclass
@@ -16,43 +29,86 @@ class History:
     """Only one save or load uses it at a time."""
 
     lineage: str | None = None  # until the first save, or a full load from the run
+    seen: Seen | None = None  # on rank 0, from its first load or save on
     # Folders that are damaged, or whose commit may yet land: not counted, not deleted.
     spared: set[str] = field(default_factory=set)
     # Folders that `on_commit` has yet to finish with: counted, but not deleted.
     in_use: set[str] = field(default_factory=set)
     records: dict[str, Record] = field(default_factory=dict)  # by folder
     earlier: Earlier = field(default_factory=Earlier)
-    step: int = -1  # of the last commit, unless a full load has come since
-    is_closed: bool = False  # by a handle, since that commit
+    is_closed: bool = False  # by a handle, since the last commit
+    is_pruned: bool = False  # since the last load, and since the last save began
     warned_of_metric: bool = False
-    seen: Seen | None = None  # on rank 0, from its first load or save on
-    models: WeakSet[object] = field(default_factory=WeakSet)
+    last_finite_hint: str | None = None  # kept while saves go on being non-finite
+    _last: _LastCommit | None = None  # unless a full load has come since
+    _is_resumed: bool = False
+    _models: _Models = field(default_factory=list)  # of the save in flight
+    _weight_check: WeightCheck | None = None
 
-    def starts_over_at(self, step: int) -> bool:
-        """Whether a save of ``step`` comes from a further job in this process."""
-        return self.is_closed and step <= self.step
+    @property
+    def committed(self) -> str | None:
+        """The folder of the last commit."""
+        return self._last.attempt.folder if self._last else None
 
-    def note_commit(self, step: int) -> None:
-        self.step, self.is_closed = step, False
+    def weight_check(self, plan: Plan) -> WeightCheck:
+        if self._weight_check is None or self._weight_check.plan is not plan:
+            self._weight_check = WeightCheck(plan)
+        return self._weight_check
 
-    def inherit(self, lineage: str) -> None:
-        self.lineage, self.step = lineage, -1
+    def note_models(self, models: Iterable[object]) -> None:
+        """Call it at each save, with the objects that tell one job from the next."""
+        try:
+            self._models = [weakref.ref(model) for model in models]
+        except TypeError:  # a class with __slots__: the steps and weights must tell
+            self._models = []
+
+    def starts_over_at(self, step: int, weights: str) -> bool:
+        """Whether a save of ``step`` comes from a further job in this process.
+
+        The last step is the same job's if it has the same models, unless they may have
+        been trained anew for a sweep in which each job saves only that step.
+        """
+        last = self._last
+        if not (last and self.is_closed) or step > last.attempt.step:
+            return False
+        models = {id(model()) for model in self._models}
+        are_same = models <= {id(model()) for model in last.models}
+        return (
+            step < last.attempt.step
+            or not are_same
+            or (step == last.first_step and weights != last.weights)
+        )
+
+    def note_commit(self, attempt: Attempt, weights: str) -> None:
+        first = None if self._is_resumed else attempt.step
+        if self._last and self._last.attempt.lineage == attempt.lineage:
+            first = self._last.first_step
+        self._last = _LastCommit(attempt, self._models, weights, first)
+        self.is_closed = False
+
+    def begin(self, lineage: str) -> None:
+        self.lineage, self._last, self._is_resumed = lineage, None, False
+        self.is_pruned, self.last_finite_hint = False, None
 
     def resume(self, lineage: str, saved_as: str, seen: Seen | None) -> None:
         """Go on from a checkpoint of the run, which looked as ``seen`` at the load."""
-        self.inherit(lineage)
-        self.seen = seen
+        self.begin(lineage)
+        self._is_resumed = True
+        self._note_survey(seen)
         if seen:
             seen.settled.add(saved_as)
 
     def note_empty_run(self, seen: Seen | None) -> None:
         """A load found no checkpoint, so this job is to be the run's first."""
-        self.seen = seen and replace(seen, any_lineage=True)
-
-    def note_models(self, models: Iterable[object]) -> None:
-        """Call it at each save, with the objects that tell one job from the next."""
-        self.models = WeakSet(models)
+        self._note_survey(seen)
+        if seen:
+            seen.any_lineage = True
 
     def note_load(self, folder: str) -> None:
         """The next save may copy what is unchanged from this folder of the run."""
         self.earlier = Earlier(folder)
+
+    def _note_survey(self, seen: Seen | None) -> None:
+        if seen and self.seen:  # a commit of its own may yet land
+            seen.settled |= self.seen.settled
+        self.seen = seen

@@ -11,11 +11,13 @@ from asyncckpt.format.best import Best, ranked
 
 @dataclass(frozen=True)
 class Record:
-    """A sound commit, as far as is known."""
+    """A commit with a sound manifest."""
 
     folder: str
     step: int
     metadata: Mapping[str, Any]
+    finite: bool | None = None  # None if its weights were not judged
+    is_whole: bool = True  # as far as a listing of its files shows
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,37 @@ class Retention:
         return bool(self.last or self.every or self.best)
 
     def expired(self, oldest_first: Sequence[Record]) -> list[Record]:
-        if not self.deletes:
+        """One that lacks files expires in its turn, but pushes no other out."""
+        whole = [record for record in oldest_first if record.is_whole]
+        kept = {r.folder for r in (*self._kept(oldest_first), *self._kept(whole))}
+        return [record for record in oldest_first if record.folder not in kept]
+
+    def best_of(self, oldest_first: Sequence[Record]) -> list[Record]:
+        """The best of all, and the best of those that are not known to hold NaN."""
+        if not (best := self.best):
             return []
+        scored = ranked(best, oldest_first, lambda record: record.metadata)
+        usable = [record for record in scored if record.finite is not False]
+        return scored[: best.count] + usable[: best.count]
+
+    @staticmethod
+    def last_finite_of(oldest_first: Sequence[Record]) -> list[Record]:
+        """The newest finite one, and each unjudged one that may be it."""
+        kept, has_diverged = [], False
+        for record in reversed(oldest_first):
+            has_diverged |= record.finite is False
+            if record.finite or (record.finite is None and has_diverged):
+                kept.append(record)
+            if record.finite:
+                break
+        return kept
+
+    def _kept(self, oldest_first: Sequence[Record]) -> Sequence[Record]:
+        best = self.best_of(oldest_first)
+        if not (self.last or self.every or best):
+            return oldest_first  # nor must a misspelt metric act as keep_last=1
         kept = list(oldest_first[-(self.last or 1) :])  # the newest always stays
         if self.every:  # of a step that was saved again, the latest save
             by_step = {record.step: record for record in oldest_first}
             kept += [r for step, r in by_step.items() if step % self.every == 0]
-        if self.best:
-            scored = ranked(self.best, oldest_first, lambda r: r.metadata)
-            if not (scored or self.last or self.every):
-                return []  # a misspelt metric must not act as keep_last=1
-            kept += scored[: self.best.count]
-        folders = {record.folder for record in kept}
-        return [record for record in oldest_first if record.folder not in folders]
+        return kept + best + self.last_finite_of(oldest_first)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,20 +16,31 @@ from asyncckpt.errors import (
     CommitUnknownError,
     RankError,
     StorageError,
+    UsageError,
 )
 from asyncckpt.format.manifest import Manifest, encode_manifest
 from asyncckpt.format.names import MANIFEST, Attempt
 from asyncckpt.ranks import Meeting
 from asyncckpt.save.attachments import store_attachments
-from asyncckpt.save.commit import Ack, build_manifest, check_visible, name_attempt
+from asyncckpt.save.commit import (
+    Ack,
+    FilesMissing,
+    build_manifest,
+    check_visible,
+    confirm_commit,
+    name_attempt,
+    refuse_if_overtaken,
+    warn_if_non_finite,
+)
 from asyncckpt.save.history import History
 from asyncckpt.save.late_files import LateFiles, store_late_files
-from asyncckpt.save.prune import prune
+from asyncckpt.save.prune import find_expendable, prune
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.snapshot import Snapshot
 from asyncckpt.save.upload import own_digests, upload, withdraw
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import Folder, read_commit
+from asyncckpt.storage.catalog import Folder, find_folders, read_commit
+from asyncckpt.storage.disk import DiskSave, Expendable
 
 
 @dataclass
@@ -55,44 +66,55 @@ class Committed(Struct, frozen=True):
     waited: float
 
 
+class _Start(Struct, frozen=True):
+    """What rank 0 tells the others before they write."""
+
+    attempt: Attempt
+    expendable: list[Expendable]
+
+
 class Saving:
     """Every rank goes through the same rounds of ``meeting``."""
 
     def __init__(
-        self, meeting: Meeting, storage: Storage, history: History, request: Request
+        self,
+        meeting: Meeting,
+        storage: Storage,
+        history: History,
+        request: Request,
+        retention: Retention | None = None,
     ) -> None:
         self._meeting, self._storage = meeting, storage
         self._history, self._request = history, request
-        self._manifest = b""  # on rank 0, once all ranks have acknowledged
+        self._weights = history.weight_check(request.snapshot.plan)
+        # On rank 0: the weights' fingerprint, and what all ranks have acknowledged.
+        self._fingerprint = ""
+        self._acks: list[Ack] = []
+        self._manifest = b""
         self._rank_0_is_gone = False
         self._written: list[str] = []
-        named = meeting.announce(partial(name_attempt, storage, history, request.step))
-        self.attempt: Attempt = msgspec.convert(named, Attempt, from_attributes=True)
+        told = meeting.announce(partial(self._start, retention or Retention()))
+        start = msgspec.convert(told, _Start, from_attributes=True)
+        self.attempt = start.attempt
+        if meeting.rank and storage.location.is_local:
+            self._storage = DiskSave(storage, start.attempt, start.expendable)
+        if history.seen:
+            history.seen.settled.add(self.attempt.folder)
         self.durable_seconds = 0.0
 
     def commit(self) -> Committed:
         try:
-            with self._meeting.busy():
-                ack = self._write()
-            if late := self._request.late_files:
-                folder = self.attempt.folder
-                stored = store_late_files(late, self._meeting, self._storage, folder)
-                ack = msgspec.structs.replace(ack, attachments=stored)
-        except BaseException as error:
-            self._meeting.fail(error)  # at once: the clean-up may be slow
-            withdraw(self._storage, self._written)
-            raise
-        try:
-            committed = self._agree(ack)
-        except CommitUnknownError:
-            self._history.spared.add(self.attempt.folder)
-            raise
-        except StorageError as error:
-            self._meeting.fail(error)
-            withdraw(self._storage, self._written)
-            raise
-        self._history.note_commit(self.attempt.step)
+            committed = self._write_and_agree()
+        finally:
+            if self._meeting.rank == 0 and isinstance(self._storage, DiskSave):
+                self._storage.unlock()
+        self._history.note_commit(self.attempt, self._fingerprint)
         self.durable_seconds = time.monotonic() - self._request.started
+        if self._meeting.rank == 0:
+            with self._meeting.busy():
+                warn_if_non_finite(
+                    self._storage, self._history, self.attempt, self._acks
+                )
         return committed
 
     def prune(self, retention: Retention, first: Callable[[], None]) -> None:
@@ -105,11 +127,58 @@ class Saving:
             with suppress(RankError):  # the commit stands, and the next one prunes
                 self._meeting.announce(work)
 
+    def _start(self, retention: Retention) -> _Start:
+        storage, history, request = self._storage, self._history, self._request
+        folders = find_folders(storage)
+        self._fingerprint = self._weights.fingerprint(request.snapshot.buffer.bytes)
+        attempt = name_attempt(
+            storage, history, folders, request.step, self._fingerprint
+        )
+        expendable = []
+        if storage.location.is_local and retention.deletes:
+            expendable = find_expendable(storage, retention, history, attempt, folders)
+        history.is_pruned = False
+        if storage.location.is_local:
+            self._storage = disk = DiskSave(storage, attempt, expendable)
+            disk.lock()
+        return _Start(attempt, expendable)
+
+    def _write_and_agree(self) -> Committed:
+        try:
+            with self._meeting.busy(), self._naming_rival():
+                ack = self._write()
+            if late := self._request.late_files:
+                folder = self.attempt.folder
+                stored = store_late_files(late, self._meeting, self._storage, folder)
+                ack = msgspec.structs.replace(ack, attachments=stored)
+        except BaseException as error:
+            self._meeting.fail(error)  # at once: the clean-up may be slow
+            withdraw(self._storage, self._written)
+            raise
+        try:
+            return self._agree(ack)
+        except CommitUnknownError:
+            self._history.spared.add(self.attempt.folder)
+            raise
+        except (StorageError, UsageError) as error:
+            self._meeting.fail(error)
+            withdraw(self._storage, self._written)
+            raise
+
     def _write(self) -> Ack:
         request, storage, rank = self._request, self._storage, self._meeting.rank
         snapshot, folder = request.snapshot, self.attempt.folder
         earlier, go_on = self._history.earlier, self._meeting.check
-        files = upload(storage, folder, rank, snapshot, go_on, earlier, self._written)
+        files = upload(
+            storage,
+            folder,
+            rank,
+            snapshot,
+            go_on,
+            earlier,
+            self._weights,
+            self._written,
+        )
         snapshot.check()
         several = len(snapshot.state.groups[0]) > 1
         digests = own_digests(snapshot) if several else {}
@@ -135,8 +204,7 @@ class Saving:
         meeting, approved = self._meeting, None
         try:
             approved = meeting.agree(ack, self._approve, Ack)
-            name = f"{self.attempt.folder}/{MANIFEST}"
-            meeting.announce(partial(self._storage.commit, name, self._manifest))
+            meeting.announce(self._write_manifest)
         except RankError as error:
             # Rank 0 has our word, so it may have committed before it fell silent.
             if meeting.rank and (manifest := self._find_manifest()):
@@ -161,10 +229,36 @@ class Saving:
             snapshot.plan.shares.listed,
             acks,
         )
-        self._manifest = encode_manifest(manifest)
-        check_visible(self._storage, self.attempt.folder, acks)
+        self._acks, self._manifest = acks, encode_manifest(manifest)
+        assert self._history.seen
+        refuse_if_overtaken(self._storage, self._history.seen, self.attempt)
+        with self._naming_rival():
+            check_visible(self._storage, self.attempt.folder, acks)
         stall, waited = max(a.stall for a in acks), max(a.waited for a in acks)
         return Committed(manifest.nbytes, request.metadata, stall, waited)
+
+    def _write_manifest(self) -> None:
+        storage, attempt, seen = self._storage, self.attempt, self._history.seen
+        assert seen
+        with self._naming_rival():
+            storage.commit(f"{attempt.folder}/{MANIFEST}", self._manifest)
+        confirm_commit(storage, seen, attempt, self._acks)
+
+    @contextmanager
+    def _naming_rival(self) -> Iterator[None]:
+        """Report a write into a folder that a successor has swept as what it is."""
+        try:
+            yield
+        except StorageError as error:
+            storage, seen = self._storage, self._history.seen
+            # Only these causes: a store that is down must not be waited for again.
+            is_swept = isinstance(error, FilesMissing) or isinstance(
+                error.__cause__, FileNotFoundError
+            )
+            if seen and is_swept:
+                with suppress(StorageError):
+                    refuse_if_overtaken(storage, seen, self.attempt)
+            raise
 
     def _find_manifest(self) -> Manifest | None:
         folder = self.attempt.folder

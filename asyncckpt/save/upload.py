@@ -15,6 +15,7 @@ from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import Index, IndexFile, ShardFile, encode_index
 from asyncckpt.format.names import index_name
 from asyncckpt.format.pieces import EXACT_KINDS, TensorInfo, component_of
+from asyncckpt.save.finite import WeightCheck
 from asyncckpt.save.reuse import Earlier, ShardWriter
 from asyncckpt.save.snapshot import Snapshot
 from asyncckpt.storage import Storage, in_parallel
@@ -25,6 +26,8 @@ class Uploaded(Struct, frozen=True):
 
     index: IndexFile
     sizes: dict[str, int]  # of the shards
+    has_weights: bool = False  # trainable ones
+    non_finite: str | None = None  # the name of one with NaN or infinity
 
 
 def upload(
@@ -34,6 +37,7 @@ def upload(
     snapshot: Snapshot,
     go_on: Callable[[], None],
     earlier: Earlier,
+    weights: WeightCheck,
     written: list[str],
 ) -> Uploaded:
     """``go_on`` is called before each file, and raises if the save is lost already.
@@ -42,9 +46,13 @@ def upload(
     """
     plan = snapshot.plan
     writer = ShardWriter(storage, folder, rank, earlier)
+    non_finite: list[str] = []
 
     def write_shard(number: int) -> ShardFile:
         go_on()
+        if not non_finite:
+            weight = weights.non_finite_in(number, snapshot.buffer.bytes)
+            non_finite.extend([weight] if weight else [])
         shard, start = plan.files[number]
         file = writer.store(number, snapshot.buffer.bytes[start : start + shard.size])
         written.append(f"{folder}/{file.name}")
@@ -52,7 +60,9 @@ def upload(
 
     files = in_parallel(write_shard, range(len(plan.files)), storage.concurrency)
     values = {name: Raw(data) for name, data in snapshot.state.values.items()}
-    index = encode_index(Index(files, plan.pieces, plan.shares.own, values))
+    index = encode_index(
+        Index(files, plan.pieces, plan.shares.own, values, weights.frozen)
+    )
     go_on()
     name = storage.write(
         lambda retry: f"{folder}/{index_name(rank, retry)}", memoryview(index)
@@ -63,6 +73,8 @@ def upload(
     return Uploaded(
         IndexFile(name.rpartition("/")[2], len(index), hashes.digest(index)),
         {file.name: file.size for file in files},
+        weights.has_weights,
+        min(non_finite, default=None),
     )
 
 

@@ -1,11 +1,18 @@
-"""Keeps a job that another has overtaken from undoing that one's work."""
+"""Keeps a job that another has overtaken from undoing that one's work.
+
+A *rival* of a save is a commit of its lineage, at the same or a higher step, that
+another process has made since this one last loaded or committed. A job can be frozen
+at any moment, so a save looks for one at its start, before its commit and after it.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from asyncckpt.errors import UsageError
+from asyncckpt.format.names import Attempt
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import Folder, find_folders, has_manifest
+from asyncckpt.storage.catalog import Folder, find_folders, has_manifest, next_serial
 
 
 @dataclass
@@ -18,6 +25,33 @@ class Seen:
     unfinished: set[str] = field(default_factory=set)
     # The load found nothing, so whoever has saved since has begun the same job.
     any_lineage: bool = False
+
+    def is_new(self, folder: Folder) -> bool:
+        """Whether another process has begun this save since the load."""
+        return folder.name not in self.settled and folder.name not in self.unfinished
+
+    def contends(self, other: Attempt, lineage: str, step: int) -> bool:
+        """Whether ``other``, once committed, is a rival of a save of ``step``."""
+        return (
+            other.step >= step
+            and (self.any_lineage or other.lineage == lineage)
+            and other.folder not in self.settled
+        )
+
+    def note_commit(self, own: Folder, folders: list[Folder]) -> None:
+        """Settle the saves that the commit in ``own`` has overtaken."""
+        assert own.attempt
+        lineages = set()
+        for folder in folders:
+            if (other := folder.attempt) and folder.name not in self.settled:
+                lineages.add(other.lineage)
+                if (
+                    other.lineage == own.attempt.lineage
+                    and other.step <= own.attempt.step
+                    and folder.order < own.order
+                ):
+                    self.settled.add(folder.name)
+        self.any_lineage &= bool(lineages - {own.attempt.lineage})
 
 
 def survey(storage: Storage, folders: list[Folder] | None = None) -> Seen:
@@ -34,3 +68,45 @@ def survey(storage: Storage, folders: list[Folder] | None = None) -> Seen:
             highest[attempt.lineage] = attempt.step
         seen.settled.add(attempt.folder)
     return seen
+
+
+def find_rival(
+    storage: Storage, folders: list[Folder], seen: Seen, attempt: Attempt
+) -> Folder | None:
+    """The newest rival of ``attempt`` among ``folders``."""
+    for folder in reversed(folders):
+        other = folder.saved_as
+        if (
+            other
+            and not folder.is_link
+            and seen.contends(other, attempt.lineage, attempt.step)
+            and has_manifest(storage, folder)
+        ):
+            return folder
+    return None
+
+
+def refusal(storage: Storage, attempt: Attempt, rival: Folder) -> UsageError:
+    assert rival.saved_as
+    return UsageError(
+        f"The save of step {attempt.step} is refused: another process has committed "
+        f"step {rival.saved_as.step} of this job since this one last loaded or saved, "
+        f"at {storage.location / rival.name}. If that process has taken over, end "
+        "this one. Otherwise call load() to go on from there, or load(step) to roll "
+        "back, or save to another path."
+    )
+
+
+def serial_for(folders: list[Folder], seen: Seen, lineage: str, step: int) -> int:
+    """One above the highest, unless a successor is still writing a later step.
+
+    Then it is that save's, which puts this one just before it in the run's order.
+    """
+    serial = next_serial(folders)
+    on_top = [f.attempt for f in folders if f.serial == serial - 1 and f.attempt]
+    ahead = [attempt for attempt in on_top if attempt.step >= step]
+    is_shared = ahead and all(
+        seen.contends(other, lineage, step + 1) and other.folder not in seen.unfinished
+        for other in ahead
+    )
+    return serial - 1 if is_shared else serial

@@ -17,6 +17,7 @@ from asyncckpt.errors import (
 from asyncckpt.format.limits import MAX_JSON_BYTES
 from asyncckpt.format.manifest import Manifest, decode_manifest, looks_like_manifest
 from asyncckpt.format.names import MANIFEST, Attempt, is_rank_file
+from asyncckpt.log import logger
 from asyncckpt.storage.backend import Entry, NoSuchFile
 from asyncckpt.storage.location import Location
 from asyncckpt.storage.parallel import in_parallel
@@ -79,6 +80,10 @@ class Commit:
         if isinstance(self.found, Manifest):
             return self.found.lineage
         return self.folder.attempt.lineage if self.folder.attempt else None
+
+
+def folder_of(attempt: Attempt) -> Folder:
+    return Folder(attempt.folder, attempt.serial, attempt)
 
 
 def find_folders(storage: Storage) -> list[Folder]:
@@ -219,6 +224,25 @@ def map_commits(storage: Storage, digest: Callable[[Commit], _T | None]) -> list
 
     found = in_parallel(look, find_folders(storage), storage.concurrency)
     return [item for item in found if item is not None]
+
+
+def listed_damage(manifest: Manifest, entries: list[Entry]) -> str | None:
+    """The damage that a listing of a checkpoint's folder alone shows."""
+    sizes = {entry.name: entry.size for entry in entries}
+    for index in manifest.indexes:
+        if sizes.get(index.name) != index.size:
+            return f"{index.name} is missing or has the wrong size"
+    stored = sum(size for name, size in sizes.items() if name.endswith(".safetensors"))
+    return "a shard is missing or cut short" if stored < manifest.nbytes else None
+
+
+def remove_checkpoint(storage: Storage, name: str) -> None:
+    """Delete a save's folder, committed or not."""
+    # The manifest first, and durably: half a checkpoint must never look committed.
+    # One that is gone already may still lack its fsync.
+    storage.delete([f"{name}/{MANIFEST}"])
+    storage.remove_folder(name)
+    logger.debug("Deleted %s", storage.location / name)
 
 
 def damaged(

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 
 from asyncckpt.errors import CheckpointError, DamagedCheckpointError
 from asyncckpt.format.hashes import digest
+from asyncckpt.storage import locks
 from asyncckpt.storage.backend import (
     Backend,
     Content,
@@ -151,6 +152,12 @@ class LocalBackend(Backend):
                 _empty(folder.path, watch)
                 os.rmdir(folder.path)
             _sync_entries(os.path.dirname(folder.path))
+
+    def lock(self, folder: Location, watch: Watch) -> None:
+        """Make a save's folder, and hold its lock."""
+        with _as_fault():
+            self._make_folder(folder.path)
+            locks.lock(folder.path)
 
     @contextmanager
     def _create(self, path: str, expected: int) -> Iterator[int]:
