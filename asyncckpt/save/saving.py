@@ -86,7 +86,6 @@ class Saving:
     ) -> None:
         self._meeting, self._storage = meeting, storage
         self._history, self._request = history, request
-        self._weights = history.weight_check(request.snapshot.plan)
         # On rank 0: the weights' fingerprint, and what all ranks have acknowledged.
         self._fingerprint = ""
         self._acks: list[Ack] = []
@@ -96,7 +95,7 @@ class Saving:
         told = meeting.announce(partial(self._start, retention or Retention()))
         start = msgspec.convert(told, _Start, from_attributes=True)
         self.attempt = start.attempt
-        if meeting.rank and storage.location.is_local:
+        if storage.location.is_local:
             self._storage = DiskSave(storage, start.attempt, start.expendable)
         if history.seen:
             history.seen.settled.add(self.attempt.folder)
@@ -130,7 +129,8 @@ class Saving:
     def _start(self, retention: Retention) -> _Start:
         storage, history, request = self._storage, self._history, self._request
         folders = find_folders(storage)
-        self._fingerprint = self._weights.fingerprint(request.snapshot.buffer.bytes)
+        if history.is_closed:  # its weights may show that this is a further job
+            self._take_fingerprint()
         attempt = name_attempt(
             storage, history, folders, request.step, self._fingerprint
         )
@@ -138,10 +138,12 @@ class Saving:
         if storage.location.is_local and retention.deletes:
             expendable = find_expendable(storage, retention, history, attempt, folders)
         history.is_pruned = False
-        if storage.location.is_local:
-            self._storage = disk = DiskSave(storage, attempt, expendable)
-            disk.lock()
         return _Start(attempt, expendable)
+
+    def _take_fingerprint(self) -> None:
+        snapshot = self._request.snapshot
+        weights = self._history.weight_check(snapshot.plan)
+        self._fingerprint = weights.fingerprint(snapshot.buffer.bytes)
 
     def _write_and_agree(self) -> Committed:
         try:
@@ -168,16 +170,14 @@ class Saving:
     def _write(self) -> Ack:
         request, storage, rank = self._request, self._storage, self._meeting.rank
         snapshot, folder = request.snapshot, self.attempt.folder
+        if rank == 0:
+            if isinstance(storage, DiskSave):
+                storage.lock()
+            self._take_fingerprint()
+        weights = self._history.weight_check(snapshot.plan)
         earlier, go_on = self._history.earlier, self._meeting.check
         files = upload(
-            storage,
-            folder,
-            rank,
-            snapshot,
-            go_on,
-            earlier,
-            self._weights,
-            self._written,
+            storage, folder, rank, snapshot, go_on, earlier, weights, self._written
         )
         snapshot.check()
         several = len(snapshot.state.groups[0]) > 1
