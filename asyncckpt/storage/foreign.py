@@ -17,7 +17,9 @@ _SECRET_NAME = re.compile(
     "key|secret|token|pass|credential|auth|signature$|connection_string|username", re.I
 )
 _SECRET_IN_URL = re.compile(r"(?<=//)[^\s'\"]*@|(?<=\?)[^\s'\"]*=[^\s'\"]*")
-_PASSING_NAME = re.compile("Timeout|Connect|Transport|Payload|Unavailable|Throttl")
+_PASSING_NAME = re.compile(
+    "Timeout|Connect|Transport|Payload|Unavailable|Throttl|error_temp"
+)
 
 
 def require(module: str, purpose: str) -> ModuleType:
@@ -61,13 +63,14 @@ def foreign_errors(
         raise
     except Exception as error:
         cause = redacted(f"{type(error).__name__}: {error}", secrets_in(options))
-        passing = _is_passing(error)
+        passing = is_passing(error)
         raise Fault(
             cause, remedy, passing=passing, unclear=unclear, unreached=passing
         ) from None
 
 
-def _is_passing(error: BaseException | None) -> bool:
+def is_passing(error: BaseException | None) -> bool:
+    """Whether another attempt may succeed."""
     # Judged by name: each library has classes of its own, and we import none.
     for _ in range(8):
         if error is None:

@@ -5,19 +5,28 @@ from __future__ import annotations
 import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import fsspec
 
 from asyncckpt.errors import MissingDependencyError
-from asyncckpt.storage.backend import Backend, Entry, Fault, no_such_file, short_read
-from asyncckpt.storage.foreign import foreign_errors
+from asyncckpt.storage.backend import (
+    Backend,
+    Entry,
+    Fault,
+    NoSuchFile,
+    ShortRead,
+    no_such_file,
+    short_read,
+)
+from asyncckpt.storage.filesystem import REMEDY, Filesystem
+from asyncckpt.storage.foreign import foreign_errors, is_passing
 from asyncckpt.storage.location import Location
 from asyncckpt.storage.watch import Watch
 
 _CHUNK = 8 * 1024 * 1024
-_REMEDY = "Check the URL, storage_options and the store."
+_ASYNC_CONCURRENCY = 8
 
 
 class GenericBackend(Backend):
@@ -32,168 +41,172 @@ class GenericBackend(Backend):
             raise MissingDependencyError(
                 f"{root.protocol}:// needs a package that is not installed: {error}"
             ) from error
-        self._root = root
-        self._options = options
-        self._instance: Any = None
+        self._root, self._options, self._rename = root, options, rename
         self._lock = threading.Lock()
-        # Asynchronous filesystems are object stores, where one upload is atomic. The
-        # others may share one session, as FTP and SFTP do.
-        is_object_store = self._class.async_impl
-        self.concurrency = 8 if is_object_store else 1
-        # The inherited mv copies, and takes "[" and "*" for patterns.
-        renames = self._class.mv is not fsspec.AbstractFileSystem.mv
-        self._rename = rename or ("mv" if renames and not is_object_store else None)
+        self._open: list[Filesystem] = []  # the connections that a call may take
+        # What a wrapper holds is known only once it is connected.
+        is_wrapper = "fs" in options or "target_protocol" in options
+        is_async = self._class.async_impl and not is_wrapper
+        self.concurrency = _ASYNC_CONCURRENCY if is_async else 1
 
     def write(self, file: Location, data: memoryview, watch: Watch) -> None:
-        with self._filesystem() as fs:
-            path = self._make_parent(fs, file)
+        with self._connection() as store, self._writing(store, file) as path:
             # A failure may publish part of the file, under a name never acknowledged.
-            with fs.open(path, "wb") as stream:
+            with store.fs.open(path, "wb") as stream:
                 for start in range(0, len(data), _CHUNK):
                     # A copy, since the filesystem may keep what it is given.
                     stream.write(bytes(data[start : start + _CHUNK]))
                     watch.moved()
-            _check_size(fs, path, len(data))
+            _check_size(store, path, len(data))
 
     def commit(self, file: Location, data: bytes, watch: Watch) -> None:
-        with self._filesystem() as fs:
-            path = self._make_parent(fs, file)
-            draft = f"{path.rpartition('/')[0]}/.{secrets.token_hex(8)}.tmp"
-            if self._rename:
+        with self._connection() as store, self._writing(store, file) as path:
+            fs = store.fs
+            rename = getattr(fs, self._rename) if self._rename else store.renamer()
+            draft = f"{path.removesuffix(file.name)}.{secrets.token_hex(8)}.tmp"
+            if rename:
                 fs.pipe_file(draft, data)
-                _check_size(fs, draft, len(data))
-        watch.check()
-        with self._filesystem(unclear=True) as fs:
-            if self._rename:
-                getattr(fs, self._rename)(draft, path)
-            else:
-                fs.pipe_file(path, data)
-            _check_size(fs, path, len(data), unclear=True)
+                _check_size(store, draft, len(data))
+            watch.check()
+            with foreign_errors(self._options, REMEDY, unclear=True):
+                if rename:
+                    rename(draft, path)
+                else:
+                    fs.pipe_file(path, data)
+                _check_size(store, path, len(data), unclear=True)
 
     def read_into(
         self, file: Location, offset: int, out: memoryview, watch: Watch
     ) -> None:
-        with self._filesystem() as fs, self._proving_absence(fs, file) as path:
-            if fs.info(path)["size"] < offset + len(out):
+        with self._connection() as store:
+            if _size(store, file) < offset + len(out):
                 raise short_read(file, offset + len(out))
             for start in range(0, len(out), _CHUNK):
                 part = out[start : start + _CHUNK]
-                part[:] = _fetch(fs, path, offset + start, len(part), watch)
+                part[:] = _fetch(store, file, offset + start, len(part), watch)
 
     def read(self, file: Location, count: int, watch: Watch) -> bytes:
-        with self._filesystem() as fs, self._proving_absence(fs, file) as path:
-            count = min(count, fs.info(path)["size"])
-            return _fetch(fs, path, 0, count, watch) if count else b""
+        with self._connection() as store:
+            count = min(count, _size(store, file))
+            return _fetch(store, file, 0, count, watch) if count else b""
 
     def list(
         self, folder: Location, page: str | None, watch: Watch
     ) -> tuple[Sequence[Entry], None]:
-        with self._filesystem() as fs:
-            children = self._children(fs, self._path(folder))
-        entries = []
-        for path, info in children.items():
-            is_folder = info["type"] == "directory"
-            size = 0 if is_folder else info["size"]
-            entries.append(Entry(path.rpartition("/")[2], is_folder, size))
-        return entries, None
+        with self._connection() as store:
+            return store.children(store.path(folder)), None
 
     def delete(self, files: Sequence[Location], watch: Watch) -> None:
-        with self._filesystem() as fs:
+        with self._connection() as store:
             for file in files:
-                with suppress(FileNotFoundError):
-                    fs.rm_file(self._path(file))
+                store.remove(store.path(file))
 
     def remove_folder(self, folder: Location, watch: Watch) -> None:
-        with self._filesystem() as fs:
-            self._remove(fs, self._path(folder), watch)
+        with self._connection() as store:
+            _remove_tree(store, store.path(folder), watch)
 
-    def _remove(self, fs: Any, folder: str, watch: Watch) -> None:
-        # Not rm(recursive=True), which takes "[" and "*" for patterns.
-        for path, info in self._children(fs, folder).items():
-            if info["type"] == "directory" and not info.get("islink"):
-                self._remove(fs, path, watch)
-            else:
-                with suppress(FileNotFoundError):
-                    fs.rm_file(path)
-            watch.moved()
-        if not self._class.async_impl:  # there, rmdir is for buckets
-            with suppress(FileNotFoundError):
-                fs.rmdir(folder)
-
-    def _children(self, fs: Any, folder: str) -> dict[str, dict[str, Any]]:
-        fs.invalidate_cache()
-        try:
-            listing = fs.ls(folder, detail=True)
-        except FileNotFoundError:
-            self._require_store(fs)
-            return {}
-        found = {info["name"].rstrip("/"): info for info in listing}
-        itself = found.pop(folder, None)
-        if itself and itself["type"] == "file" and not self._class.async_impl:
-            raise Fault("it is a file", "Choose a folder.")
-        return found
+    def close(self) -> None:
+        self._open = [store for store in self._open if store.is_object_store]
 
     @contextmanager
-    def _proving_absence(self, fs: Any, file: Location) -> Iterator[str]:
+    def _writing(self, store: Filesystem, file: Location) -> Iterator[str]:
         try:
-            yield self._path(file)
-        except FileNotFoundError:
-            self._require_store(fs)
-            raise no_such_file(file) from None
-
-    def _require_store(self, fs: Any) -> None:
-        """Some say "not found" to refused credentials, so something must be found."""
-        path = self._path(self._root)
-        bucket = path.partition("/")[0]
-        if self._class.async_impl and bucket:
-            try:
-                fs.ls(bucket)
-            except FileNotFoundError:
-                raise Fault(f"the bucket {bucket} does not exist", _REMEDY) from None
-            return
-        while True:
-            with suppress(FileNotFoundError):
-                fs.ls(path)
-                return
-            below, path = path, path.rpartition("/")[0] or fs.root_marker
-            if path == below:
-                raise Fault("neither it nor any folder above it was found", _REMEDY)
-
-    def _make_parent(self, fs: Any, file: Location) -> str:
-        path = self._path(file)
-        if not self._class.async_impl:  # there, it would create the bucket
-            fs.makedirs(path.rpartition("/")[0] or "/", exist_ok=True)
-        return path
-
-    def _path(self, place: Location) -> str:
-        return str(self._class._strip_protocol(str(place)))
+            store.prepare_to_write(path := store.path(file))
+            yield path
+        except NotImplementedError:
+            raise Fault(
+                f"{self._root.protocol}:// cannot store checkpoints",
+                "Save to a folder, a bucket or another store that takes new files.",
+            ) from None
 
     @contextmanager
-    def _filesystem(self, *, unclear: bool = False) -> Iterator[Any]:
-        with foreign_errors(self._options, _REMEDY, unclear=unclear):
-            with self._lock:
-                if self._instance is None:
-                    private = {"skip_instance_cache": True, "use_listings_cache": False}
-                    from_url = self._class._get_kwargs_from_urls(str(self._root))
-                    self._instance = self._class(
-                        **{**from_url, **self._options, **private}
-                    )
-            yield self._instance
+    def _connection(self) -> Iterator[Filesystem]:
+        """Lend a connection. If the call fails, the next one gets a new connection.
+
+        FTP and SFTP have one session to a connection, which two threads cannot share,
+        and which a server ends when it has been idle between two saves.
+        """
+        with foreign_errors(self._options, REMEDY), self._lock:
+            stores = self._open  # close() replaces it without waiting for the lock
+            if is_new := not stores:
+                stores.append(self._connect())
+            store = stores[-1] if stores[-1].is_thread_safe else stores.pop()
+        try:
+            with foreign_errors(self._options, REMEDY):
+                yield store
+        except (NoSuchFile, ShortRead):
+            self._give_back(store)
+            raise
+        except Fault as fault:
+            if not store.is_object_store:  # whose client reconnects by itself
+                self.close()
+                if not is_new:
+                    fault.passing, fault.unreached = True, False
+            raise
+        self._give_back(store)
+
+    def _connect(self) -> Filesystem:
+        store = Filesystem(self._class, self._root, self._options)
+        self.concurrency = _ASYNC_CONCURRENCY if store.is_thread_safe else 1
+        return store
+
+    def _give_back(self, store: Filesystem) -> None:
+        if not store.is_thread_safe:
+            self._open.append(store)
 
 
-def _check_size(fs: Any, path: str, expected: int, unclear: bool = False) -> None:
+def _remove_tree(store: Filesystem, folder: str, watch: Watch) -> None:
+    # Not rm(recursive=True), which takes "[" and "*" for patterns.
+    for entry in store.children(folder):
+        if entry.is_folder:
+            _remove_tree(store, f"{folder}/{entry.name}", watch)
+        else:
+            store.remove(f"{folder}/{entry.name}")
+        watch.moved()
+    store.remove(folder, folder=True)
+
+
+@contextmanager
+def _proving_absence(store: Filesystem, file: Location) -> Iterator[str]:
+    """Retention deletes a folder whose manifest is absent, so that must be certain."""
     try:
-        size = fs.info(path)["size"]
+        yield (path := store.path(file))
+    except Exception as error:
+        if is_passing(error):
+            raise
+        entry = store.find(path)
+        if entry is None:
+            raise no_such_file(file) from None
+        if isinstance(error, FileNotFoundError) and not entry.is_link:
+            raise Fault(
+                "it is listed, but was not found", REMEDY, passing=True
+            ) from None
+        raise
+
+
+def _size(store: Filesystem, file: Location) -> int:
+    with _proving_absence(store, file) as path:
+        return store.size(path)
+
+
+def _check_size(
+    store: Filesystem, path: str, expected: int, unclear: bool = False
+) -> None:
+    try:
+        size = store.size(path)
     except FileNotFoundError:
         size = None
     if size != expected:
         cause = f"the store took {expected} bytes, and holds {size or 0}"
-        raise Fault(cause, _REMEDY, passing=True, unclear=unclear)
+        raise Fault(cause, REMEDY, passing=True, unclear=unclear)
 
 
-def _fetch(fs: Any, path: str, start: int, count: int, watch: Watch) -> bytes:
-    data = bytes(fs.cat_file(path, start=start, end=start + count))
+def _fetch(
+    store: Filesystem, file: Location, start: int, count: int, watch: Watch
+) -> bytes:
+    with _proving_absence(store, file) as path:
+        data = store.read(path, start, count)
     watch.moved()  # raises if the caller has left, before we touch its memory
     if len(data) != count:
-        raise Fault(f"{len(data)} of {count} bytes came", _REMEDY, passing=True)
+        raise Fault(f"{len(data)} of {count} bytes came", REMEDY, passing=True)
     return data

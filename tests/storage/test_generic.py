@@ -1,7 +1,9 @@
+import os
 import uuid
 
 import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from asyncckpt.errors import CommitUnknownError, StorageError
@@ -84,3 +86,65 @@ def test_a_store_that_finds_nothing_at_all_is_not_an_empty_run(storage_with):
     assert storage_with().list() == []
     with pytest.raises(StorageError, match="nor any folder above it"):
         storage_with(ls=ls).list()
+
+
+def test_a_file_that_is_listed_is_not_taken_for_absent(storage_with):
+    errors = []
+
+    def info(fs, path):
+        if errors:
+            raise errors.pop()
+        return MemoryFileSystem.info(fs, path)
+
+    storage = storage_with(info=info)
+    put(storage, "manifest", b"{}")
+    errors += [FileNotFoundError(), FileNotFoundError()]
+    assert storage.read("manifest", 9) == b"{}"
+
+
+def test_an_absent_file_is_recognised_whatever_the_error(storage_with):
+    def refuse(fs, path, **_):
+        raise OSError("550")
+
+    storage = storage_with(rm_file=refuse)
+    put(storage, "present", b"x")
+    storage.delete(["absent"])
+    with pytest.raises(StorageError, match="550"):
+        storage.delete(["present"])
+
+
+def test_a_range_is_read_where_cat_file_ignores_it(storage_with):
+    storage = storage_with(cat_file=lambda fs, path, **_: fs.store[path].getvalue())
+    put(storage, "shard", b"abcdef")
+    assert [get(storage, "shard", at, 3) for at in (3, 0)] == [b"def", b"abc"]
+
+
+def test_a_folder_that_another_rank_made_first_is_no_fault(storage_with):
+    errors = [OSError("550 File exists"), FileExistsError()]
+
+    def makedirs(*_, **__):
+        if errors:
+            raise errors.pop()
+
+    assert put(storage_with(makedirs=makedirs), "step/shard", b"abc") == "step/shard"
+
+
+def test_an_object_store_with_real_folders_keeps_no_empty_one(tmp_path, monkeypatch):
+    class Hierarchical(LocalFileSystem):
+        """As on ADLS Gen2, a folder outlives its files and is deleted like one."""
+
+        async_impl = True
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return str(path).removeprefix("hierarchical://")
+
+        def rm_file(self, path):
+            (os.rmdir if self.isdir(path) else os.unlink)(path)
+
+    monkeypatch.chdir(tmp_path)
+    fsspec.register_implementation("hierarchical", Hierarchical, clobber=True)
+    storage = Storage(Location.parse("hierarchical://bucket/run"), {"auto_mkdir": True})
+    put(storage, "step/hooks/file", b"abc")
+    storage.remove_folder("step")
+    assert os.listdir("bucket/run") == []
