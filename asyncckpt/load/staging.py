@@ -32,13 +32,14 @@ class Staging:
 
     def __init__(self, reader: Reader, wants: Sequence[Want], save_bytes: int) -> None:
         self._reader, self._save_bytes = reader, save_bytes
-        self._spans = reader.plan(wants)
-        total, fresh = transfer.buffer_bytes(self._spans), fresh_bytes(wants)
+        fresh = fresh_bytes(wants)
         if fresh and not room.has_room(0, fresh):
             pool.clear()  # The new tensors need the memory more than an idle buffer.
         require_room(
             fresh, "The state that this job has no tensors for yet", mapped=True
         )
+        self._spans = reader.plan(wants)
+        total = transfer.buffer_bytes(self._spans)
         buffer = pool.take(total)
         if buffer is None:
             # A buffer that is kept gets filled later, with no further check.

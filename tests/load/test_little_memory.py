@@ -1,0 +1,188 @@
+"""A job that fits in host memory saves and loads, however little is left over."""
+
+import os
+import resource
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from asyncckpt import AsyncCheckpointer, HostMemoryError, open_checkpoint, room
+from asyncckpt.format import hashes
+from asyncckpt.save import buffers
+from asyncckpt.storage import Storage
+from tests.faults.job import Notes, from_all, outcome_of, whole_steps
+from tests.support.ranks import run_ranks
+
+MIB = 1 << 20
+LIMITS = {"-v": (resource.RLIMIT_AS, "vms"), "-d": (resource.RLIMIT_DATA, "data")}
+
+
+def counting(mebibytes):
+    """No two elements are equal, so a misplaced range shows."""
+    return torch.arange(mebibytes * MIB // 4, dtype=torch.int32)
+
+
+def is_counting(tensor):
+    parts = tensor.split(1 << 16)  # a whole second copy would not fit
+    return all(
+        torch.equal(part, torch.arange(len(part), dtype=torch.int32) + (n << 16))
+        for n, part in enumerate(parts)
+    )
+
+
+def job_of(filled_in_place, made_by_a_load=None):
+    model, notes = nn.Module(), Notes()
+    model.register_buffer("table", filled_in_place)
+    notes.state = {"table": made_by_a_load}
+    return {"model": model, "notes": notes}
+
+
+def save_stages(path, sizes, node):
+    """The node has ``node`` MiB, less what its ranks really take from here on."""
+    job = job_of(torch.zeros(1), counting(sizes[dist.get_rank()]))
+    ranks = [psutil.Process(pid) for pid in from_all(os.getpid())]
+
+    def used():
+        memories = [rank.memory_info() for rank in ranks]
+        return sum(memory.rss - memory.shared for memory in memories)
+
+    def virtual_memory():
+        return SimpleNamespace(available=most - used())
+
+    most = from_all(used())[0] + node * MIB
+    with (
+        mock.patch("psutil.virtual_memory", virtual_memory),
+        AsyncCheckpointer(job, path) as checkpointer,
+    ):
+        saved = outcome_of(lambda: checkpointer.save(1).result())
+        taken = node * MIB - (most - used())
+        if isinstance(saved, Exception):
+            return saved, taken
+        checkpointer.save(2).result()
+        job["notes"].state = {}
+        checkpointer.load()
+    return is_counting(job["notes"].state["table"]), taken
+
+
+def test_a_large_rank_beside_small_ones_saves_and_loads(tmp_path):
+    results = run_ranks(3, save_stages, tmp_path, [160, 8, 8], 260)
+    assert [exact for exact, _ in results] == [True] * 3
+    assert whole_steps(tmp_path) == [1, 2]
+
+
+def save_stages_in_turn(*arguments):
+    """Rank 1 asks for its buffer when rank 0 has its own, and has not filled it."""
+    acquire = buffers.acquire
+
+    def in_turn(*sizes):
+        buffers.acquire = acquire  # A refused rank asks again, and does so alone.
+        buffer = acquire(*sizes) if dist.get_rank() == 0 else None
+        dist.barrier()
+        try:
+            return buffer or acquire(*sizes)
+        finally:
+            dist.barrier()
+
+    with mock.patch.object(buffers, "acquire", in_turn):
+        return save_stages(*arguments)
+
+
+def test_ranks_that_fit_only_alone_are_refused_before_the_node_is_full(tmp_path):
+    for error, taken in run_ranks(2, save_stages_in_turn, tmp_path, [160, 140], 260):
+        assert isinstance(error, HostMemoryError)
+        assert "needs 140.4 MiB" in str(error)
+        assert taken < 260 * MIB
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    path = tmp_path_factory.mktemp("run")
+    with AsyncCheckpointer(job_of(counting(300), counting(200)), path) as checkpointer:
+        checkpointer.save(1)
+    return path
+
+
+def ulimit(flag, mebibytes_left):
+    limit, usage = LIMITS[flag]
+    used = getattr(psutil.Process().memory_info(), usage)
+    resource.setrlimit(limit, (used + mebibytes_left * MIB, resource.RLIM_INFINITY))
+
+
+def load_under(flag, left, run):
+    job = job_of(counting(300).zero_())
+    ulimit(flag, left)
+    with AsyncCheckpointer(job, run) as checkpointer:
+        found = outcome_of(checkpointer.load)
+    if isinstance(found, Exception):
+        return found, job["model"].table.max().item()
+    return is_counting(job["model"].table), is_counting(job["notes"].state["table"])
+
+
+@pytest.mark.parametrize(("flag", "left"), [("-v", 420), ("-d", 300), ("-v", 640)])
+def test_a_load_streams_under_ulimit(run, flag, left):
+    """With 640 MiB a save's buffer is made ready first, and has to give way."""
+    assert run_ranks(0, load_under, flag, left, run) == [(True, True)]
+
+
+def test_new_tensors_that_ulimit_forbids_are_refused_and_nothing_changes(run):
+    ((error, largest),) = run_ranks(0, load_under, "-v", 150, run)
+    assert isinstance(error, HostMemoryError)
+    assert "memory limit" in str(error)
+    assert largest == 0
+
+
+def read_under(run):
+    checkpoint = open_checkpoint(run)
+    ulimit("-d", 400)
+    return is_counting(checkpoint.read("model/table"))
+
+
+def test_one_tensor_is_read_under_ulimit(run):
+    assert run_ranks(0, read_under, run) == [True]
+
+
+def laid_out(fill, mesh=None):
+    """Weights whose elements lie in other orders, and across ranks if given a mesh."""
+    torch.manual_seed(0)
+    weights = {
+        "rows": fill(90, 301),
+        "columns": fill(301, 90),
+        "transposed": fill(150, 211).t(),
+        "channels_last": fill(7, 33, 9, 11).to(memory_format=torch.channels_last),
+    }
+    if mesh:
+        for dim, name in enumerate(["rows", "columns"]):
+            weights[name] = distribute_tensor(weights[name], mesh, [Shard(dim)])
+    return nn.ParameterDict(weights)
+
+
+def save_cut(path):
+    model = laid_out(torch.randn, init_device_mesh("cpu", (2,)))
+    with mock.patch.object(hashes, "BLOCK_BYTES", 4096):
+        AsyncCheckpointer({"model": model}, path).save(1).result()
+
+
+def test_the_smallest_window_fills_every_layout(tmp_path, monkeypatch):
+    run_ranks(2, save_cut, tmp_path)
+    sizes, read_into = [], Storage.read_into
+
+    def recording(self, name, offset, out):
+        sizes.append(len(out))
+        read_into(self, name, offset, out)
+
+    monkeypatch.setattr(Storage, "read_into", recording)
+    monkeypatch.setattr(room, "spare", lambda unfilled=0: 0)
+    model = laid_out(torch.zeros).to(torch.float64)
+    model["rows"] = torch.zeros(301, 90).t()
+    with AsyncCheckpointer({"model": model}, tmp_path) as checkpointer:
+        checkpointer.load()
+    assert max(sizes) == 2 * 4096
+    for name, weight in laid_out(torch.randn).items():
+        assert torch.equal(model[name].float(), weight), name
