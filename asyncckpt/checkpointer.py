@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from asyncckpt.errors import UsageError, whole_number
 from asyncckpt.format.best import Best
 from asyncckpt.load.checkpoint import Checkpoint
-from asyncckpt.memory import pool
 from asyncckpt.run import loads, saves
 from asyncckpt.run.flight import refuse_inside_on_commit
 from asyncckpt.run.options import (
@@ -24,7 +23,6 @@ from asyncckpt.run.other_paths import warn_if_loaded_elsewhere
 from asyncckpt.run.pending import PendingSave
 from asyncckpt.run.run import Run, raise_first, run_at
 from asyncckpt.run.signals import signals_of
-from asyncckpt.save import buffers
 from asyncckpt.state.data import Batches
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Location
@@ -200,7 +198,7 @@ class AsyncCheckpointer:
 
     def close(self) -> None:
         """``wait``, and give back the buffer, connections and signal handlers."""
-        self._release(hurried=False)
+        self._run.close(self._options, hurried=False)
         raise_first(self._run.unseen_failures())
 
     def __enter__(self) -> Self:
@@ -212,17 +210,5 @@ class AsyncCheckpointer:
         if error is None:
             self.close()
         else:  # A save's error must not hide this one. It stays for later, or for exit.
-            self._release(hurried=not isinstance(error, SystemExit) or bool(error.code))
-
-    def _release(self, *, hurried: bool) -> None:
-        run, options = self._run, self._options
-        # Signals stay caught until the commit: a second one must not cut it short.
-        run.join(hurried=hurried)
-        if options.signals or options.every:
-            run.schedule.stop()
-        run.drop_fence()
-        run.storage(options).close()
-        run.flight, run.warmed_for = None, 0
-        run.history.is_closed = True
-        buffers.stop_warming()
-        pool.clear()
+            is_failure = not isinstance(error, SystemExit) or bool(error.code)
+            self._run.close(self._options, hurried=is_failure)
