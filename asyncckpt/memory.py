@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from asyncckpt.errors import HostMemoryError
+from asyncckpt.interrupts import Mutex
 from asyncckpt.log import size_text
 
 _HUGE_PAGE = 2 << 20
@@ -66,7 +66,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         self._idle: list[Buffer] = []
 
     @property
@@ -103,7 +103,7 @@ def _after_fork() -> None:
     # The child has no such mappings. Unmapping their addresses, as their finalizers
     # would, could take away whatever it has put there since.
     _inherited.extend((*_mappings, pool._idle))
-    pool._lock, pool._idle = threading.Lock(), []
+    pool._lock, pool._idle = Mutex(), []
 
 
 os.register_at_fork(after_in_child=_after_fork)

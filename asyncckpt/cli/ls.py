@@ -126,9 +126,9 @@ def _tell_of_non_finite(saves: list[dict[str, Any]]) -> None:
             last_finite[save["lineage"]] = save
     for lineage, of_lineage in steps.items():
         text = f"Some weights are NaN or infinite at step {some(of_lineage)}."
-        if save := last_finite.get(lineage):
+        if last := last_finite.get(lineage):
             text += (
-                f" The last finite checkpoint is step {save['step']}: {save['path']}"
+                f" The last finite checkpoint is step {last['step']}: {last['path']}"
             )
         tell(text)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import mmap
-import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 
 import numpy
 import torch
@@ -13,6 +13,7 @@ import torch
 from asyncckpt import pinning, room
 from asyncckpt.errors import HostMemoryError
 from asyncckpt.memory import Buffer, pool
+from asyncckpt.threads import Task
 
 _TOUCH_BYTES = 64 << 20
 
@@ -22,9 +23,7 @@ class _Warming:
 
     def __init__(self, buffer: Buffer, device: torch.device) -> None:
         self.nbytes, self.cancelled = buffer.nbytes, False
-        self.thread = threading.Thread(
-            target=self._run, args=(buffer, device), name="asyncckpt-warm", daemon=True
-        )
+        self.task = Task("asyncckpt-warm", partial(self._run, buffer, device))
 
     def _run(self, buffer: Buffer, device: torch.device) -> None:
         try:
@@ -47,7 +46,7 @@ _acquired: list[weakref.ref[Buffer]] = []  # by the latest save
 
 def warm(nbytes: int, device: torch.device) -> None:
     """Return at once. With too little memory do nothing: the save will say so."""
-    if any(w.thread.is_alive() and w.nbytes >= nbytes for w in _warming):
+    if any(not w.task.is_over and w.nbytes >= nbytes for w in _warming):
         return
     # A save knows the size better than a guess, and its buffer may be in flight.
     if any((used := ref()) and used.views for ref in _acquired):
@@ -68,8 +67,9 @@ def stop_warming() -> None:
     """Whoever uses the buffer next faults in the rest of it just as fast."""
     for warming in _warming[:]:
         warming.cancelled = True
-        if warming.thread.is_alive():
-            warming.thread.join()
+        if not warming.task.start():  # it must run, to give its buffer back
+            warming.task.run_here()
+        warming.task.join()
 
 
 def acquire(nbytes: int, ranks: int | None = None) -> Buffer:
@@ -88,7 +88,5 @@ def acquire(nbytes: int, ranks: int | None = None) -> Buffer:
 
 def _start(buffer: Buffer, device: torch.device) -> None:
     _warming[:] = [_Warming(buffer, device)]
-    try:
-        _warming[0].thread.start()
-    except RuntimeError:  # no thread to be had
-        pool.give_back(buffer)
+    if not _warming[0].task.start():
+        stop_warming()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from asyncckpt import pinning
 from asyncckpt.errors import CheckpointError
+from asyncckpt.interrupts import always
 from asyncckpt.save import changes
 
 _POLL_SECONDS = 0.002
@@ -57,22 +59,27 @@ class Copying:
 
     def start(self) -> None:
         """Enqueue the copies. Even if this raises, ``wait`` waits for those begun."""
-        stream = torch.cuda.current_stream(self._device)
+        stream = training = torch.cuda.current_stream(self._device)
         if self._beside:
             self._take_checksums()
             if self._device not in _side_streams:
                 _side_streams[self._device] = torch.cuda.Stream(self._device)
-            _side_streams[self._device].wait_stream(stream)
             stream = _side_streams[self._device]
-        with torch.cuda.stream(stream):
+            stream.wait_stream(training)
+        # Setting a stream also makes its device the current one.
+        with (
+            always(partial(torch.cuda.set_stream, torch.cuda.current_stream())),
+            always(partial(torch.cuda.set_stream, training)),
+            always(partial(self._end.record, stream)),
+        ):
+            torch.cuda.set_stream(stream)
             self._start.record(stream)
-            try:
-                self._copy()
-            except BaseException:
-                self._end.record(stream)
-                raise
-            self._end.record(stream)
             self._is_timed = not self._beside
+            self._copy()
+
+    def is_over(self) -> bool:
+        with pinning.outside_capture(self._device):
+            return bool(self._end.query())
 
     def fence(self) -> None:
         """Make what training enqueues from now on wait. The host goes on."""

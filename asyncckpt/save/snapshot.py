@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from asyncckpt.errors import CheckpointError, UsageError, some
 from asyncckpt.format.dtypes import ITEMSIZE, torch_dtype
 from asyncckpt.format.pieces import State
 from asyncckpt.format.regions import strides_of
+from asyncckpt.interrupts import Mutex, always
 from asyncckpt.memory import Buffer, pool
 from asyncckpt.save import buffers, changes, cuda
 from asyncckpt.save.plan import Copy, Plan, make_plan
@@ -28,7 +28,8 @@ _LAST_WAIT_SECONDS = 10.0
 # A GPU copies less than this as quickly as it takes its checksum.
 _LEAST_GPU_OVERLAP_BYTES = 64 << 10
 
-_abandoned: list[Buffer] = []
+# A buffer stays mapped while a GPU may write to it, even if its save was given up.
+_in_flight: dict[cuda.Copying, Buffer] = {}
 
 
 @contextmanager
@@ -37,13 +38,9 @@ def collector_paused() -> Iterator[None]:
 
     They would set off full collections, each of which stalls for 0.1 s or more.
     """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with always(gc.enable if gc.isenabled() else gc.disable):
+        gc.disable()
         yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Planner:
@@ -86,11 +83,13 @@ class Snapshot:
         self._deferred: list[tuple[list[Tensor], list[Tensor]]] = []
         # Each finds where the filled buffer differs from the state at the call.
         self._comparisons: list[Callable[[Tensor], list[changes.Extent]]] = []
-        self._copy_lock = threading.Lock()
-        self._lock = threading.Lock()
+        self._copy_lock = Mutex()
+        self._lock = Mutex()
         self._changed: list[str] | None = None
         self._versions = [tensor._version for _, tensor in state.watched]
-        self.lift_fence: Callable[[], None] | None = None
+        for copying in list(_in_flight):
+            if copying.is_over():
+                _in_flight.pop(copying, None)
         self._buffer: Buffer | None = buffers.acquire(
             plan.buffer_bytes, len(state.groups[0])
         )
@@ -98,7 +97,7 @@ class Snapshot:
             with torch.no_grad():
                 self._start()
             if state.fence and state.watched:
-                self.lift_fence = state.fence(self._fence)
+                state.fence(self._fence)
         except BaseException:
             self._deferred.clear()
             with suppress(CheckpointError):  # a stuck GPU keeps the buffer
@@ -117,7 +116,7 @@ class Snapshot:
         self._copy_deferred()
         while self._copying:
             self.stall += self._copying[-1].wait(timeout)
-            self._copying.pop()
+            _in_flight.pop(self._copying.pop(), None)
 
     def check(self) -> None:
         """Raise if the state was seen to change ahead of the fence or of its copy."""
@@ -135,11 +134,9 @@ class Snapshot:
         self._comparisons.clear()
         self._compare_versions()
         buffer, self._buffer = self._buffer, None
-        if buffer is None:
+        if buffer is None or self._copying:
             return
-        if self._copying:  # a GPU may yet write to it, so it must stay mapped
-            _abandoned.append(buffer)
-        elif in_use:
+        if in_use:
             buffer.free()  # the request's own view keeps the memory until it ends
         else:
             pool.give_back(buffer)
@@ -156,6 +153,7 @@ class Snapshot:
                 pinning.pin(buffer, device)
                 copying = cuda.Copying(device, batch.targets, views, beside=later)
                 self._copying.append(copying)
+                _in_flight[copying] = buffer
                 self._comparisons.append(copying.differences)
                 copying.start()
             elif batch.sampler:

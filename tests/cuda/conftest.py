@@ -14,7 +14,7 @@ def gpu(monkeypatch):
     pool.clear()
     gpu.install(monkeypatch)
     monkeypatch.setattr(buffers, "_acquired", [])
-    monkeypatch.setattr(snapshot, "_abandoned", [])
+    monkeypatch.setattr(snapshot, "_in_flight", {})
     pinned, pin = [], pinning.pin
 
     def noting(buffer, *args, **kwargs):

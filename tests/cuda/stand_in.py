@@ -146,7 +146,7 @@ class Gpu:
             cudart=lambda: runtime,
             device=self._device,
             current_stream=self._current_stream,
-            stream=self._stream,
+            set_stream=self._set_stream,
             Stream=lambda device: Stream(self, "side"),
             is_current_stream_capturing=lambda: self.is_capturing,
             Event=lambda **options: Event(self, **options),
@@ -277,10 +277,6 @@ class Gpu:
         finally:
             self._thread.device = before
 
-    @contextmanager
-    def _stream(self, stream):
-        before, self._current = self._current, stream
-        try:
-            yield
-        finally:
-            self._current = before
+    def _set_stream(self, stream):
+        fits(torch.cuda.set_stream, stream)
+        self._current = stream

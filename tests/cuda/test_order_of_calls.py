@@ -1,6 +1,7 @@
 """The CUDA path against a stand-in, for machines without a GPU."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -230,6 +231,20 @@ def test_a_stuck_gpu_fails_the_save_and_its_buffer_is_never_handed_on(gpu):
     snapshot.release()
     assert pool.idle_bytes == 0
     assert gpu.pinned
+
+
+def test_a_dropped_snapshot_keeps_its_buffer_pinned_until_its_copies_end(gpu):
+    job = Job(gpu)
+    gpu.stuck = True
+    dropped = weakref.ref(job.save().buffer)
+    later = job.save()
+    assert dropped().pins
+    gpu.stuck = False
+    stored(later)
+    for _ in range(2):  # the stand-in's events end only when asked a few times
+        stored(job.save())
+    assert dropped() is None
+    assert sum(gpu.pinned.values()) == pool.idle_bytes
 
 
 def test_an_offload_that_is_still_on_the_stream_is_waited_for(gpu):

@@ -34,9 +34,8 @@ def mapped(monkeypatch):
 
 
 def await_warming():
-    for thread in threading.enumerate():
-        if thread.name == "asyncckpt-warm":
-            thread.join()
+    for warming in buffers._warming:
+        warming.task.join()
 
 
 def is_resident(buffer):
