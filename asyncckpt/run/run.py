@@ -63,6 +63,7 @@ class Run:
             self.warmed_for = count
             try:
                 job = self.job(source, options)
+                job.note_launch()
                 buffers.warm(expected_bytes(job), job.device)
                 describe_models(job)  # or it would double the first save's stall
             except Exception as error:  # too early, or the first save will explain it

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from msgspec import UNSET
+from msgspec.structs import replace
+from torch import Tensor
 
 from asyncckpt.errors import CheckpointError, UnsupportedStateError, UsageError
 from asyncckpt.format.pieces import Component, Kind, Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.state import dtensor, rng
+from asyncckpt.state.data import members
 from asyncckpt.state.describe import describe
-from asyncckpt.state.extras import extras_of
+from asyncckpt.state.details import details_of
+from asyncckpt.state.extras import Extras, read_extras, warn_of_skipped_code
+from asyncckpt.state.held import HeldWeights
 from asyncckpt.state.job import Job
+from asyncckpt.state.launch import is_scheduler
+from asyncckpt.state.models import ModelView
+from asyncckpt.state.optimizer_code import (
+    additions,
+    hooked_state_dict,
+    labelled_state,
+    state_dict_of,
+)
 from asyncckpt.state.optimizers import (
     Family,
     OptimizerView,
@@ -23,12 +36,15 @@ from asyncckpt.state.optimizers import (
     SavedOptimizer,
     options_of,
     state_name,
+    tensor_options,
     type_name,
 )
 from asyncckpt.state.packing import Packer
-from asyncckpt.state.params import DTYPE_NAMES, Holder, Param
+from asyncckpt.state.params import DTYPE_NAMES, Holder, Layout, Param, lazy_error
+from asyncckpt.state.sources import Member
 
 _NUMBER = whole(())
+_T = TypeVar("_T")
 
 
 def capture(job: Job, *, overlap: bool = False) -> State:
@@ -42,7 +58,19 @@ def capture(job: Job, *, overlap: bool = False) -> State:
     # The replay of a CUDA graph calls no hook, so no fence could hold that step back.
     groups = (g for view in job.optimizers.values() for g in view.inner.param_groups)
     overlap = overlap and not any(group.get("capturable") for group in groups)
-    return _Capture(job, overlap).run()
+    job.launch.is_over = True
+    random = rng.capture(job.device)
+    # A state_dict may draw random numbers, and a save must not change the run.
+    with rng.unchanged(job.device, random):
+        extras = {
+            name: _asked(name, partial(read_extras, view, job.layout))
+            for name, view in job.models.items()
+        }
+        if any(found.replaced_tensors for found in extras.values()):
+            job = job.again()
+        if job.layout.lazy:
+            raise lazy_error(job.layout.lazy[0])
+        return _Capture(job, overlap).run(random, extras)
 
 
 def describe_models(job: Job) -> dict[str, dict[str, Any]]:
@@ -59,39 +87,57 @@ class _Capture:
         self._state = State(job.strategy, job.tensor_parallel, job.layout.groups)
         self._numbers: dict[int, int] = {}
 
-    def run(self) -> State:
-        job, state = self._job, self._state
-        # First, in case a user's state_dict draws random numbers.
-        self._values(job.rng_name, Component("rng"), lambda: rng.capture(job.device))
+    def run(self, random: dict[str, Any], extras: dict[str, Extras]) -> State:
+        job = self._job
+        self._values(job.rng_name, Component("rng"), lambda: random)
         exports = describe_models(job)
         stepped = self._stepped() if self._overlap else set()
         for name, model in job.models.items():
             # No fence guards a model that no optimizer steps, such as an average.
             fenced = any(id(param) in stepped for param in model.weights)
-            for param in model.weights:
-                if param.stored_as is None:
-                    self._add(param, "weight", fenced and not param.volatile)
-            for param in model.buffers:
-                self._add(param, "buffer")
-            extras = partial(_all_extras, model.extras)
-            self._values(
-                name,
-                Component("model", type(model.root).__name__, exports[name]),
-                extras,
-            )
+            self._model(name, model, extras[name], fenced)
+            kind = type(model.root).__name__
+            self._state.components[name] = Component("model", kind, exports[name])
         for name, view in job.optimizers.items():
             for param in job.foreign[name]:
                 self._add(param, "weight")
             self._optimizer(name, view)
         for name, member in job.objects.items():
-            component = Component(
-                member.kind, type(member.obj).__name__, pace=member.pace
-            )
-            self._values(name, component, member.obj.state_dict)
+            self._object(name, member)
         self._values(job.data_name, Component("data"), job.positions.state)
-        if self._overlap:
-            state.fence = partial(_fence, job)
-        return state
+        return self._state
+
+    def _model(self, name: str, model: ModelView, extras: Extras, fenced: bool) -> None:
+        for param in model.weights:
+            if param.stored_as is not None:
+                continue
+            if param.volatile and _is_replica(param, self._job.layout):
+                # Each rank's forward pass changes its copy, as it does a buffer.
+                self._add(replace(param, rule=None), "buffer")
+            else:
+                self._add(param, "weight", fenced and not param.volatile)
+        for param in model.buffers:
+            self._add(param, "buffer")
+        for coded in (*extras.skipped, *model.blocked):
+            if coded.edits_state:
+                warn_of_skipped_code(f"A sharded {type(coded.module).__name__}")
+        packer = Packer(name, self._job, self._add)
+        entries = packer.node(extras.entries)
+        details = details_of(model, extras, packer)
+        self._state.values[name] = packer.finish(entries, details)
+
+    def _object(self, name: str, member: Member) -> None:
+        obj, launch = member.obj, self._job.launch
+        packer = Packer(name, self._job, self._add, HeldWeights(obj))
+        state = packer.node(_asked(name, obj.state_dict))
+        details: Any = UNSET
+        if is_scheduler(obj):
+            details = launch.of_scheduler(obj)
+        elif members.is_loader(obj):
+            details = members.shape_of(obj)
+        component = Component(member.kind, type(obj).__name__, pace=member.pace)
+        self._state.components[name] = component
+        self._state.values[name] = packer.finish(state, details)
 
     def _stepped(self) -> set[int]:
         holders = (h for view in self._job.optimizers.values() for h in view.holders)
@@ -134,24 +180,31 @@ class _Capture:
         self._state.values[name] = packer.finish(packer.node(_asked(name, read)))
 
     def _optimizer(self, name: str, view: OptimizerView) -> None:
-        packer = Packer(name, self._job, self._add)
+        packer, family = Packer(name, self._job, self._add), view.family
+        state_dict = _asked(
+            name, partial(hooked_state_dict if family else state_dict_of, view)
+        )
         groups = [
             SavedGroup(names, packer.node(options_of(group), f"group_{index}"))
             for index, (names, group) in enumerate(
                 zip(view.group_names(), view.inner.param_groups, strict=True)
             )
         ]
-        family = view.family
-        if family and self._elementwise(name, view, family):
+        added = additions(view, state_dict) if family else None
+        if family and added is not None and self._elementwise(name, view, family):
             saved = SavedOptimizer(family.name, groups)
+            saved.added = packer.node(added or None, "added")
         else:
             labels = view.labels()
-            state = _asked(name, partial(_labelled_state, view, labels))
+            state_dict = state_dict or _asked(name, partial(state_dict_of, view))
+            state = labelled_state(view, state_dict, labels)
             saved = SavedOptimizer(
                 None, groups, labels, packer.node(state, kind="moment")
             )
+        saved.tensor_options = tensor_options(view.inner)
+        launch = self._job.launch.of_optimizer(view.inner, trained=True)
         self._state.components[name] = Component("optimizer", type_name(view.inner))
-        self._state.values[name] = packer.finish(saved)
+        self._state.values[name] = packer.finish(saved, launch)
 
     def _elementwise(self, name: str, view: OptimizerView, family: Family) -> bool:
         """Add the optimizer's state as pieces, if all of it is what its class keeps."""
@@ -220,49 +273,11 @@ def _counter_memory(value: object) -> Tensor | None:
     return value if type(value) is Tensor and not value.ndim else None
 
 
-def _all_extras(modules: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
-    found = {prefix: extras_of(module) for prefix, module in modules.items()}
-    return {prefix: entries for prefix, entries in found.items() if entries}
+def _is_replica(param: Param, layout: Layout) -> bool:
+    return param.rule is not None and param.rule.replicas == len(layout.ranks) > 1
 
 
-def _labelled_state(view: OptimizerView, labels: list[str]) -> dict[str, Any]:
-    """An unknown optimizer's ``state_dict``, with labels in place of positions."""
-    if any(slot.owner is not view.inner for slot in view.slots):
-        raise UnsupportedStateError(
-            f"asyncckpt cannot checkpoint {type_name(view.inner)} under partial "
-            "offload. Set the offload ratio to 1, or use DeepSpeedCPUAdam."
-        )
-    # What it noted of weights that DeepSpeed or FSDP replaced would break state_dict.
-    state = getattr(view.inner, "state", {})
-    stepped = {id(slot.key) for slot in view.slots}
-    strays = [
-        key
-        for key in state
-        if isinstance(key, Tensor)
-        and id(key) not in stepped
-        and (view.keeps_tensors or not state[key])
-    ]
-    hidden = {key: state.pop(key) for key in strays}
-    try:
-        with view.attached():
-            state_dict = dict(view.inner.state_dict())
-    finally:
-        state.update(hidden)
-    try:
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        rest = dict(state_dict["state"])
-        by_label = {
-            label: rest.pop(key)
-            for label, key in zip(labels, keys, strict=True)
-            if key in rest
-        }
-    except (KeyError, TypeError, ValueError):  # not laid out as torch's own are
-        return {"": {"whole": state_dict}}
-    del state_dict["param_groups"]
-    return {**by_label, "": {"rest": {**state_dict, "state": rest}}}
-
-
-def _asked(name: str, read: Callable[[], object]) -> object:
+def _asked(name: str, read: Callable[[], _T]) -> _T:
     try:
         return read()
     except CheckpointError:
@@ -271,16 +286,3 @@ def _asked(name: str, read: Callable[[], object]) -> object:
         raise UnsupportedStateError(
             f"The state_dict of {name} raised {error!r}, so nothing was saved."
         ) from error
-
-
-def _fence(job: Job, wait: Callable[[], None]) -> Callable[[], None]:
-    owners = {id(s.owner): s.owner for v in job.optimizers.values() for s in v.slots}
-    hooks = [
-        owner.register_step_pre_hook(lambda *_: wait()) for owner in owners.values()
-    ]
-
-    def lift() -> None:
-        for hook in hooks:
-            hook.remove()
-
-    return lift

@@ -64,6 +64,12 @@ class EngineCounters:
         if (autocast := self._autocast_scaler()) and state.get("autocast_scaler"):
             autocast.load_state_dict(state["autocast_scaler"])
 
+    def set_updates(self, updates: int) -> None:
+        engine = self._engine
+        engine.global_steps, engine.skipped_steps = updates, 0
+        engine.global_samples = updates * engine.train_batch_size()
+        engine.micro_steps = updates * engine.gradient_accumulation_steps()
+
     def is_accumulating(self) -> bool:
         engine = self._engine
         # accelerate and Trainer set the boundary themselves, and the count lags.

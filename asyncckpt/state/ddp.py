@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncckpt.format.rules import Rule
+from asyncckpt.state.instances import instances_of
 from asyncckpt.state.params import Layout
 
 # Hooks from these modules hand every rank the same gradient. Others need not.
@@ -30,12 +30,10 @@ def with_wrapper(model: nn.Module) -> nn.Module:
     that proves it replicated. So the garbage collector is asked, once for each model.
     """
     if model not in _wrappers:
-        instances = gc.get_referrers(DistributedDataParallel)
         found = [
-            obj
-            for obj in instances
-            if type(obj) is DistributedDataParallel
-            and getattr(obj, "module", None) is model
+            wrapper
+            for wrapper in instances_of(DistributedDataParallel, known=model)
+            if getattr(wrapper, "module", None) is model
         ]
         _wrappers[model] = [weakref.ref(wrapper) for wrapper in found]
     alive = (wrapper for ref in _wrappers[model] if (wrapper := ref()) is not None)

@@ -1,141 +1,166 @@
-"""What a module puts in its ``state_dict`` beyond its weights and buffers."""
+"""Runs a model's own saving code, and keeps what that adds to weights and buffers."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from msgspec import Struct
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from asyncckpt.log import logger
-
-# Their hooks and overrides rename, tie or gather weights, and add no state.
-_FRAMEWORKS = (
-    "accelerate.",
-    "deepspeed.",
-    "lightning",
-    "peft.",
-    "torch.",
-    "transformers.",
-    "trl.",
-)
+from asyncckpt.state.dtensor import local_of
+from asyncckpt.state.guard import storage_id
+from asyncckpt.state.models import ModelView
+from asyncckpt.state.own_code import Coded
+from asyncckpt.state.params import Layout
+from asyncckpt.state.subtree import Subtree
 
 
-def has_extras(cls: type[nn.Module]) -> bool:
-    """Whether any module of this class may have some. Hooks can add them to others."""
-    return (
-        cls.get_extra_state is not nn.Module.get_extra_state
-        or cls._save_to_state_dict is not nn.Module._save_to_state_dict
-        or _is_users(cls.state_dict)
-    )
+class Keys(Struct, omit_defaults=True):
+    """How a module's ``state_dict`` lists the weights and buffers that we store."""
+
+    renamed: dict[str, str] = {}  # the tensor's own key, by the key that it is under
+    omitted: list[str] = []  # the own keys that do not appear
+    metadata: dict[str, dict[str, Any]] = {}  # what hooks added to it, by prefix
 
 
-def any_users(hooks: dict[int, Any]) -> bool:
-    return any(map(_is_users, hooks.values()))
+@dataclass
+class Extras:
+    """All by the name of the module whose code wrote it."""
+
+    entries: dict[str, dict[str, Any]] = field(default_factory=dict)
+    keys: dict[str, Keys] = field(default_factory=dict)
+    skipped: list[Coded] = field(default_factory=list)  # whose code would gather
+    replaced_tensors: bool = False  # so the model has to be looked at again
 
 
-def extras_of(module: nn.Module) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    module._save_to_state_dict(entries, "", True)
-    own = {
-        key: value
-        for key, value in entries.items()
-        if key not in module._parameters and key not in module._buffers
-    }
-    return own | _added(module) if _adds_entries(module) else own
-
-
-def load_extras(module: nn.Module, saved: dict[str, Any]) -> list[str]:
-    """Give ``module`` what ``extras_of`` returned. Returns what went wrong."""
-    errors: list[str] = []
-    if _adds_entries(module):
-        # With the live weights, since a hook may hand out rounded copies of them.
-        state, plain = module.state_dict(), _plain(module)
-        state.update({key: plain[key] for key in state.keys() & plain.keys()} | saved)
-        module.load_state_dict(state, strict=False)
-    elif saved.keys() == {"_extra_state"}:
-        module.set_extra_state(saved["_extra_state"])
-        return errors
-    else:
-        metadata = {"version": module._version}
-        module._load_from_state_dict(dict(saved), "", metadata, False, [], [], errors)
-    return errors + _fill_ignored(module, saved)
-
-
-def _is_users(function: Any) -> bool:
-    function = getattr(function, "func", function)  # inside a `partial`
-    return not (getattr(function, "__module__", "") or "").startswith(_FRAMEWORKS)
-
-
-def _adds_entries(module: nn.Module) -> bool:
-    """Whether a user's code has a say in its ``state_dict``, and we may call that."""
-    if not (any_users(module._state_dict_hooks) or _is_users(type(module).state_dict)):
-        return False
-    if any("_is_fsdp_managed_module" in vars(m) for m in module.modules()) or any(
-        hasattr(p, "placements") or hasattr(p, "ds_tensor") for p in module.parameters()
-    ):
-        _warn_once(type(module).__name__)  # its state_dict might gather
-        return False
-    return True
+def read_extras(view: ModelView, layout: Layout) -> Extras:
+    extras, outer = Extras(), None
+    for at, coded in enumerate(view.coded):
+        if outer and outer.contains(coded):
+            continue
+        if coded.edits_state:
+            if _read_subtree(extras, coded, view.coded[at:], layout):
+                outer = coded
+                continue
+            extras.skipped.append(coded)
+        if coded.adds_state:
+            _read_module(extras, coded)
+    return extras
 
 
 @cache
-def _warn_once(name: str) -> None:
+def warn_of_skipped_code(what: str) -> None:
     logger.warning(
-        "%s overrides state_dict or has a hook on it, which is not called on a sharded "
-        "module. Its weights and buffers are saved. If it adds other state, move that "
-        "to a buffer or to get_extra_state.",
-        name,
+        "%s has a state_dict override or hook that needs whole weights or other ranks, "
+        "so it is left out of saves. Its weights, buffers and moments are saved. If it "
+        "adds other state, move that to a buffer, get_extra_state or an object of its "
+        "own.",
+        what,
     )
 
 
-def _plain(module: nn.Module) -> dict[str, Any]:
-    """The ``state_dict`` as it would be with no hook or override."""
-    entries: dict[str, Any] = {}
-    for name, inner in module.named_modules(remove_duplicate=False):
-        inner._save_to_state_dict(entries, name and f"{name}.", True)
-    return entries
+def _read_module(extras: Extras, coded: Coded) -> None:
+    module, state = coded.module, dict[str, Any]()
+    before = _identities({**module._parameters, **module._buffers})
+    module._save_to_state_dict(state, "", True)
+    tensors = {**module._parameters, **module._buffers}
+    extras.replaced_tensors |= _identities(tensors) != before
+    hidden = module._non_persistent_buffers_set
+    tensors = {k: t for k, t in tensors.items() if t is not None and k not in hidden}
+    added, keys = _split(state, tensors)
+    # An export has these under their new keys.
+    added |= {key: state[key] for key in keys.renamed}
+    keys.renamed = {}
+    if added:
+        extras.entries[coded.name] = added
+    if coded.overrides("_save_to_state_dict"):
+        extras.keys[coded.name] = keys
 
 
-def _added(module: nn.Module) -> dict[str, Any]:
-    """A weight under another name is no addition."""
-    plain = _plain(module)
-    held = {_memory(value) for value in plain.values()} - {None}
-    return {
-        key: value
-        for key, value in module.state_dict().items()
-        if key not in plain and _memory(value) not in held
+def _read_subtree(
+    extras: Extras, coded: Coded, following: list[Coded], layout: Layout
+) -> bool:
+    """Call ``state_dict``. Returns False if a sharded module's cannot run."""
+    subtree = Subtree(coded.module, layout)
+    before = _identities(subtree.tensors)
+    try:
+        state = subtree.run(coded.module.state_dict, collectives=False)
+    except Exception:  # It may also fail on the shape or absence of a sharded weight.
+        if subtree.is_sharded:
+            return False
+        raise
+    subtree = Subtree(coded.module, layout)
+    extras.replaced_tensors |= _identities(subtree.tensors) != before
+    added, keys = _split(state, subtree.tensors)
+    for prefix, found in getattr(state, "_metadata", OrderedDict()).items():
+        if more := {key: value for key, value in found.items() if key != "version"}:
+            keys.metadata[prefix] = more
+    extras.keys[coded.name] = keys
+    # An entry is filed under the innermost module that writes any, so that it is found
+    # whichever hooks the loading program has.
+    writers = {
+        inner.path.removeprefix(coded.path): inner.name
+        for inner in following
+        if coded.contains(inner) and (inner.adds_state or inner.edits_state)
     }
+    for key, value in added.items():
+        prefix = key
+        while (prefix := prefix[: prefix.rfind(".", 0, -1) + 1]) not in writers:
+            pass
+        extras.entries.setdefault(writers[prefix], {})[key[len(prefix) :]] = value
+    return True
 
 
-def _memory(value: object) -> int | None:
-    if isinstance(value, Tensor) and value.layout is torch.strided and value.numel():
-        return value.untyped_storage().data_ptr()
-    return None
+def _split(
+    state: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], Keys]:
+    """Separate the entries that are none of ``tensors`` from those that are."""
+    added, keys = {}, Keys(omitted=[key for key in tensors if key not in state])
+    by_view = None
+    for key, value in state.items():
+        if key in tensors and _stands_for(value, tensors[key]):
+            continue
+        if by_view is None:
+            by_view = {_view_of(tensor): own for own, tensor in tensors.items()}
+        if (view := _view_of(value)) and view in by_view:
+            keys.renamed[key] = by_view[view]
+        else:
+            added[key] = value
+    return added, keys
 
 
-def _fill_ignored(module: nn.Module, saved: dict[str, Any]) -> list[str]:
-    """bitsandbytes' 4-bit layers write their scales, but do not read them back."""
-
-    def unequal() -> dict[str, Tensor]:
-        return {
-            key: live
-            for key, live in extras_of(module).items()
-            if key != "_extra_state"
-            and type(live) is Tensor
-            and isinstance(saved.get(key), Tensor)
-            and not _same(live, saved[key])
-        }
-
-    for key, live in unequal().items():
-        if live.shape == saved[key].shape:
-            live.copy_(saved[key])
-    return [f"{key} does not take its saved value" for key in unequal()]
+def _stands_for(value: object, tensor: Tensor) -> bool:
+    """Whether ``value`` is ``tensor``, or a copy of another type or device."""
+    if value is tensor or ((view := _view_of(value)) and view == _view_of(tensor)):
+        return True
+    if not view or is_lazy(tensor) or not isinstance(value, Tensor):
+        return False
+    value, tensor = local_of(value), local_of(tensor).detach()
+    return value.shape == tensor.shape and torch.equal(tensor.to(value), value)
 
 
-def _same(live: Tensor, saved: Tensor) -> bool:
-    saved = saved.to(live)
-    return live.shape == saved.shape and bool(
-        ((live == saved) | ((live != live) & (saved != saved))).all()  # NaN is NaN
-    )
+def _view_of(value: object) -> tuple[object, ...] | None:
+    """Something that is equal for two views of the very same elements."""
+    if not isinstance(value, Tensor) or is_lazy(value):
+        return None
+    local = value._local_tensor if isinstance(value, DTensor) else value
+    if local.layout is not torch.strided or local.is_nested:
+        return None
+    place = storage_id(local), local.storage_offset()
+    return *place, local.shape, local.stride(), local.dtype
+
+
+def _identities(tensors: Mapping[str, Tensor | None]) -> list[object]:
+    return [
+        (key, id(tensor), is_lazy(tensor) or tensor.shape)
+        for key, tensor in tensors.items()
+        if tensor is not None
+    ]

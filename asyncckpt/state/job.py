@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from asyncckpt.errors import UsageError
 from asyncckpt.state import zero
 from asyncckpt.state.data import Positions
+from asyncckpt.state.launch import is_scheduler
 from asyncckpt.state.models import ModelView, place, view_model
 from asyncckpt.state.optimizers import OptimizerView, slots_of
 from asyncckpt.state.params import Holder, Layout, Param
@@ -25,7 +25,8 @@ class Job:
                 "The Accelerator has no model, optimizer or registered object yet. "
                 "Call accelerator.prepare before save or load."
             )
-        self.device = source.device
+        self._source = source
+        self.device, self.launch = source.device, source.launch
         self.layout = Layout(rank, ranks)
         members = source.members()
         self.is_accumulating = members.is_accumulating()
@@ -39,12 +40,23 @@ class Job:
             elif member.kind == "optimizer":
                 self._add_optimizer(name, member)
             else:
-                stand_in = positions.stand_in_for(member.obj)
-                self.objects[name] = replace(member, obj=stand_in)
+                self.objects[name] = member
         self.positions = positions
         self.prepared_loaders = source.loaders
         self.data_name = members.free_name("data")
         self.rng_name = members.free_name("rng")
+
+    def again(self) -> Job:
+        """Look once more, after a module's own code has replaced tensors."""
+        return Job(self._source, self.positions, self.layout.rank, self.layout.ranks)
+
+    def note_launch(self) -> None:
+        """Remember the hyperparameters that the program has set."""
+        objects = (member.obj for member in self.objects.values())
+        self.launch.note(
+            [view.inner for view in self.optimizers.values()],
+            list(filter(is_scheduler, objects)),
+        )
 
     @property
     def params(self) -> list[Param]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -15,11 +17,12 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format.rules import Rule
-from asyncckpt.state import ddp, dtensor, fsdp1, zero
-from asyncckpt.state.extras import any_users, has_extras
+from asyncckpt.state import adapters, ddp, dtensor, fsdp1, own_code, zero
+from asyncckpt.state.own_code import Coded
 from asyncckpt.state.params import Layout, Param, check_plain, whole_param
 
 _T = TypeVar("_T")
@@ -30,6 +33,9 @@ _MANAGED = {
     "_z3_optimizer": "the DeepSpeed engine",
     "_fsdp_flattened": "the FullyShardedDataParallel module",
 }
+# A module with none of these attributes needs no closer look.
+_UNUSUAL = frozenset((*own_code.METHODS, *adapters.MARKS, "max_norm"))
+_WRAPPER = "<wrapper>."  # ends the name of a wrapper that has code of its own
 
 
 def _by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
@@ -41,9 +47,10 @@ class ModelView:
     root: nn.Module  # with its wrappers off
     weights: list[Param] = field(default_factory=list)  # a tied one appears once
     buffers: list[Param] = field(default_factory=list)
-    # By prefix, the modules that put more in a state_dict than weights and buffers.
-    extras: dict[str, nn.Module] = field(default_factory=dict)
-    hooked: list[str] = field(default_factory=list)  # those with a hook after a load
+    coded: list[Coded] = field(default_factory=list)  # each before those inside it
+    # Wrappers with such code, which cannot run because their state_dict gathers.
+    blocked: list[Coded] = field(default_factory=list)
+    adapters: dict[str, nn.Module] = field(default_factory=dict)  # by prefix
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -83,6 +90,10 @@ def place(tensor: Tensor, name: str, rule: Rule | None, layout: Layout) -> Param
         return dtensor.place(tensor, name, layout)
     if "ds_tensor" in tensor.__dict__:
         return zero.place_partitioned(tensor, layout)
+    if is_lazy(tensor):  # A load can give it its shape.
+        layout.lazy.append(name)
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return replace(whole_param(empty, rule), live=tensor)
     check_plain(tensor, name)
     return whole_param(tensor, rule)
 
@@ -90,6 +101,11 @@ def place(tensor: Tensor, name: str, rule: Rule | None, layout: Layout) -> Param
 @_by_class
 def _wraps(cls: type) -> str | None:
     """The attribute that holds the module inside a wrapper of this type."""
+    return _wrapper_class(cls)[1]
+
+
+@_by_class
+def _wrapper_class(cls: type) -> tuple[type, str | None]:
     fabrics = (sys.modules.get(f"lightning{c}fabric.wrappers") for c in "._")
     deepspeed = sys.modules.get("deepspeed.runtime.engine")
     for wrapper, attribute in (
@@ -102,17 +118,18 @@ def _wraps(cls: type) -> str | None:
         *((fabric._FabricModule, "_forward_module") for fabric in fabrics if fabric),
     ):
         if wrapper and issubclass(cls, wrapper):
-            return attribute
-    return None
+            return wrapper, attribute
+    return nn.Module, None
+
+
+@_by_class
+def _class_has_code(cls: type[nn.Module]) -> bool:
+    return own_code.class_has_code(cls, _wrapper_class(cls)[0])
 
 
 @_by_class
 def _is_ordinary(cls: type[nn.Module]) -> bool:
-    return not (
-        _wraps(cls)
-        or has_extras(cls)
-        or issubclass(cls, FSDPModule | nn.Embedding | nn.EmbeddingBag)
-    )
+    return not (_wraps(cls) or _class_has_code(cls) or issubclass(cls, FSDPModule))
 
 
 class _Walk:
@@ -122,19 +139,25 @@ class _Walk:
         self.view, self._skip, self._layout = view, skip, layout
         self._by_memory: dict[int, Param] = {}
         self._averaged: set[int] = set()  # under DDP, the weights that it keeps equal
+        # Where wrappers show in the state_dict's keys: so many characters of a prefix
+        # stand for this text there.
+        self._path = skip, ""
 
     def visit(self, module: Any, prefix: str, rule: Rule | None, managed: bool) -> None:
-        layout = self._layout
+        layout, path = self._layout, self._path
         volatile = False
-        if not _is_ordinary(type(module)):
-            module, rule, managed = self._enter(module, rule, managed)
-            if has_extras(type(module)):
-                self.view.extras[prefix[self._skip :]] = module
-            volatile = getattr(module, "max_norm", None) is not None
-        if module._state_dict_hooks and any_users(module._state_dict_hooks):
-            self.view.extras[prefix[self._skip :]] = module
-        if (hooks := module._load_state_dict_post_hooks) and any_users(hooks):
-            self.view.hooked.append(prefix[:-1])
+        if (
+            not _is_ordinary(type(module))
+            or module._state_dict_hooks
+            or module._state_dict_pre_hooks
+            or module._load_state_dict_pre_hooks
+            or module._load_state_dict_post_hooks
+            or not module.__dict__.keys().isdisjoint(_UNUSUAL)
+        ):
+            module, rule, managed = self._enter(module, prefix, rule, managed)
+            volatile = module.__dict__.get("max_norm") is not None
+            if not module.__dict__.keys().isdisjoint(adapters.MARKS):
+                self.view.adapters[prefix[self._skip :]] = module
         displaced = layout.displaced.get(id(module), {})
         for key, param in displaced.items():
             self._name(param, prefix + key, volatile)
@@ -153,15 +176,19 @@ class _Walk:
         for key, child in module._modules.items():
             if child is not None:
                 self.visit(child, f"{prefix}{key}.", rule, managed)
+        self._path = path
 
     def _enter(
-        self, module: Any, rule: Rule | None, managed: bool
+        self, module: Any, prefix: str, rule: Rule | None, managed: bool
     ) -> tuple[Any, Rule | None, bool]:
+        """Take the wrappers off ``module``, and note its own code and theirs."""
         layout = self._layout
         while True:
             if isinstance(module, FSDPModule):
                 dtensor.enter(module, layout)
-            attribute = _wraps(type(module))
+            base, attribute = _wrapper_class(type(module))
+            if _class_has_code(type(module)) or own_code.instance_has_code(module):
+                self._note_code(module, prefix, base)
             if attribute is None:
                 return module, rule, managed
             if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -171,7 +198,22 @@ class _Walk:
                 fsdp1.enter(module, layout)
             elif zero.is_engine(module):
                 rule, managed = zero.enter(module, layout), True
+            if base not in (FullyShardedDataParallel, ActivationWrapper):
+                self._path = len(prefix), f"{self._path_of(prefix)}{attribute}."
             module = getattr(module, attribute)
+
+    def _note_code(self, module: Any, prefix: str, base: type) -> None:
+        name = prefix[self._skip :]
+        is_root = not name
+        if base is not nn.Module:
+            name += _WRAPPER
+        coded = Coded(module, name, self._path_of(prefix), is_root, base)
+        gathers = base is FullyShardedDataParallel or zero.is_engine(module)
+        (self.view.blocked if gathers else self.view.coded).append(coded)
+
+    def _path_of(self, prefix: str) -> str:
+        length, path = self._path
+        return path + prefix[length:]
 
     def _place_weight(
         self, tensor: Tensor, name: str, rule: Rule | None, managed: bool

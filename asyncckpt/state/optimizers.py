@@ -67,6 +67,8 @@ class SavedOptimizer(Struct):
     groups: list[SavedGroup]
     slots: list[str] = []  # without a family: the label of each, in order
     state_dict: Any = None  # without a family: all of it, but for the groups
+    added: Any = None  # with a family: what else its state_dict holds
+    tensor_options: list[str] | None = None  # those that it was built with as tensors
 
 
 @dataclass
@@ -119,6 +121,11 @@ def state_name(optimizer: str, param: str, key: str) -> str:
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in group.items() if k not in ("params", "param_names")}
+
+
+def tensor_options(optimizer: Any) -> list[str]:
+    defaults = getattr(optimizer, "defaults", {})
+    return [key for key, value in defaults.items() if isinstance(value, Tensor)]
 
 
 def _label(slot: Slot, holder: Holder) -> str:

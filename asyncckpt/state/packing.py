@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgspec
 import torch
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -35,13 +35,21 @@ class Described(Struct, omit_defaults=True):
 class Packed(Struct):
     value: Any
     tensors: list[Described] = []
+    details: Any = UNSET  # what gives the value its meaning; 0.1.0 stored none
 
 
 class Packer:
     """Encodes one component's values. ``add`` is given each tensor that they hold."""
 
-    def __init__(self, name: str, job: Job, add: Callable[[Param, Kind], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        job: Job,
+        add: Callable[[Param, Kind], None],
+        weights: Container[Tensor] = (),
+    ) -> None:
         self._name, self._job, self._add = name, job, add
+        self._weights = weights
         self._described: list[Described] = []
         self._numbers: dict[int, tuple[int, Tensor]] = {}
         self._names: set[str] = set()
@@ -52,8 +60,8 @@ class Packer:
             value, name, lambda t, path: self._take(t, name, path, kind)
         )
 
-    def finish(self, value: Any) -> bytes:
-        return msgspec.json.encode(Packed(value, self._described))
+    def finish(self, value: Any, details: Any = UNSET) -> bytes:
+        return msgspec.json.encode(Packed(value, self._described, details))
 
     def _take(
         self, tensor: Tensor, stem: str, path: tuple[object, ...], kind: Kind
@@ -72,6 +80,8 @@ class Packer:
         else:
             check_plain(dtensor.local_of(tensor), name)
             param = whole_param(dtensor.local_of(tensor), None)
+            if tensor in self._weights:
+                kind = "weight"
         param.name = name
         self._add(param, kind)
         # The tensor is held, or a temporary one could hand its id on to the next.

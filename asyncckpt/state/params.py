@@ -13,6 +13,7 @@ from torch import Tensor
 
 from asyncckpt.errors import UnsupportedStateError, some
 from asyncckpt.format.dtypes import ITEMSIZE
+from asyncckpt.format.limits import MAX_DIMS
 from asyncckpt.format.regions import Region, Shape, whole
 from asyncckpt.format.rules import Group, Rule
 
@@ -78,6 +79,7 @@ class Layout:
     displaced: dict[int, dict[str, Param]] = field(default_factory=dict)
     before_load: list[Callable[[], object]] = field(default_factory=list)
     after_load: list[Callable[[], object]] = field(default_factory=list)
+    lazy: list[str] = field(default_factory=list)  # tensors that have no shape yet
     inexact: list[str] = field(default_factory=list)  # why a resume may drift
     memo: dict[Any, Any] = field(default_factory=dict)
 
@@ -162,14 +164,18 @@ def flat_param(
     )
 
 
+def lazy_error(name: str) -> UnsupportedStateError:
+    return UnsupportedStateError(
+        f"{name} is not initialised yet. Run one forward pass first."
+    )
+
+
 def check_plain(tensor: Tensor, name: str) -> None:
     """Refuse a tensor whose value is not simply the elements in its memory."""
     cls = type(tensor)
     if cls is not Tensor and cls is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):
-            raise UnsupportedStateError(
-                f"{name} is not initialised yet. Run one forward pass first."
-            )
+            raise lazy_error(name)
         if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise UnsupportedStateError(
                 f"{name} is a {cls.__name__}, a tensor subclass that asyncckpt cannot "
@@ -188,4 +194,9 @@ def check_plain(tensor: Tensor, name: str) -> None:
         raise UnsupportedStateError(
             f"{name} is sparse, nested or quantized ({tensor.layout}, {tensor.dtype}), "
             "which asyncckpt cannot store. Keep it as plain dense tensors."
+        )
+    if tensor.ndim > MAX_DIMS:
+        raise UnsupportedStateError(
+            f"{name} has {tensor.ndim} dimensions, over the limit of {MAX_DIMS}. Keep "
+            "it in fewer, and use a view of it."
         )

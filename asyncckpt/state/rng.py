@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from asyncckpt.errors import DamagedCheckpointError
+from asyncckpt.interrupts import always
 
 KINDS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
 
@@ -43,6 +44,17 @@ def capture(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         state["gpus"] = [s.numpy().tobytes() for s in torch.cuda.get_rng_state_all()]
     return state
+
+
+def unchanged(device: torch.device, state: dict[str, Any] | None = None) -> always:
+    """Undo the draws made in this context, or since ``state`` was captured."""
+    before = state or capture(device)
+
+    def undo() -> None:
+        if capture(device) != before:
+            restore(before, device)
+
+    return always(undo)
 
 
 def check(state: object) -> None:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from asyncckpt.errors import UnsupportedStateError, UsageError
 from asyncckpt.state import ddp
 from asyncckpt.state.counters import AcceleratorCounters, EngineCounters
+from asyncckpt.state.launch import Launch
 from asyncckpt.state.models import engine_of, unwrap
 
 # Wrappers that only pass calls on to the object in this attribute.
@@ -86,6 +87,7 @@ class Source:
     def __init__(self, source: object) -> None:
         accelerate = sys.modules.get("accelerate")
         self.accelerator: Any = None
+        self.launch = Launch()
         self._mapping: Mapping[str, Any] = {}
         if accelerate and isinstance(source, accelerate.Accelerator):
             self.accelerator = source

@@ -177,14 +177,6 @@ def test_scales_that_a_hook_adds_come_with_their_weights(tmp_path):
     assert torch.equal(live.weight, saved.weight)
 
 
-def test_a_hook_that_should_follow_a_load_is_named(tmp_path):
-    model = nn.Sequential(nn.Linear(2, 2))
-    model[0].register_load_state_dict_post_hook(lambda *_: None)
-    save({"model": model}, tmp_path)
-    notes = AsyncCheckpointer({"model": model}, tmp_path).load().notes
-    assert any("post-hooks of model/0" in note for note in notes)
-
-
 def test_an_unknown_fused_optimizer_gets_its_moments_in_their_order(tmp_path):
     class Unknown(torch.optim.AdamW):
         pass

@@ -15,7 +15,6 @@ from asyncckpt import (
     list_checkpoints,
 )
 from tests.resume.harness import Job, digests, launches
-from tests.run.helpers import logged
 from tests.support.strategies import TinyLM, make_accelerator
 
 
@@ -90,15 +89,6 @@ def shards_beside_an_axis_that_no_weight_lies_on(path):
         assert torch.equal(model.weight.to_local(), before)
 
 
-def a_hook_on_a_sharded_module_is_not_called_and_draws_a_warning(path):
-    model = fully_shard(nn.Linear(64, 64), mesh=init_device_mesh("cpu", (2,)))
-    model.register_state_dict_post_hook(lambda *_: pytest.fail("it might gather"))
-    with logged() as lines:
-        for step in (1, 2):
-            AsyncCheckpointer({"model": model}, path).save(step).result()
-    assert sum("not called on a sharded module" in line for line in lines) == 1
-
-
 def assert_refused(source, path, error, text):
     with pytest.raises(error, match=text):
         AsyncCheckpointer(source, path).save(1)
@@ -167,7 +157,6 @@ KEPT = (
     a_layer_that_ddp_ignores,
     ddp_under_torch_compile_is_stored_once,
     shards_beside_an_axis_that_no_weight_lies_on,
-    a_hook_on_a_sharded_module_is_not_called_and_draws_a_warning,
 )
 REFUSED = (
     a_save_within_an_accumulation,

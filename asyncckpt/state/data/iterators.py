@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from asyncckpt.errors import MismatchError
 from asyncckpt.state.data.schema import NO_CARRY, Carry, Workers
@@ -34,6 +34,21 @@ def _torchdata(loader: Any) -> Any:
     """Return torchdata's module if ``loader`` is one of its stateful loaders."""
     module = sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader")
     return module if module and isinstance(loader, module.StatefulDataLoader) else None
+
+
+def is_torchdata(loader: Any) -> bool:
+    return _torchdata(loader) is not None
+
+
+def saves_itself(loader: Any, part: Any) -> bool:
+    """Say whether torchdata's state of ``loader`` holds that of ``part``."""
+    if not (module := _torchdata(loader)):
+        return False
+    sampler = loader._index_sampler
+    reached = [loader.dataset, sampler]
+    if isinstance(sampler, module.BatchSampler):
+        reached.append(sampler.sampler)
+    return any(part is each for each in reached)
 
 
 def supports(loader: Any) -> bool:
@@ -88,6 +103,51 @@ def native_state(iterator: Any) -> Any:
         if worker in getattr(iterator, "retired", ()):
             fetcher["fetcher_ended"] = True
     return state
+
+
+def batches_in(state: Any) -> int:
+    """Return how many batches of an unfinished epoch torchdata's ``state`` counts."""
+    if not state or state["_iterator_finished"]:
+        return 0
+    if "_snapshot" in state:
+        return int(
+            state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"]
+        )
+    return int(state["_num_yielded"])
+
+
+def dataset_states(state: Any) -> list[Any]:
+    """Return what the datasets gave to torchdata's ``state``."""
+    if "_snapshot" not in state:
+        return [state["dataset_state"]]
+    workers = state["_snapshot"]["_worker_snapshots"]
+    return [(workers[name] or {}).get("dataset_state") for name in sorted(workers)]
+
+
+def forget_state(loader: Any) -> None:
+    """Undo a ``load_state_dict`` or a `start_at` that has not taken effect yet."""
+    if _torchdata(loader):
+        loader.next_iter_state = None
+        vars(loader).pop("_get_iterator", None)
+
+
+def start_at(loader: Any, count: int) -> None:
+    """Have a torchdata loader skip ``count`` batches when it is next read.
+
+    Not before then, since the program has yet to call ``set_epoch``.
+    """
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        skip = 0 if is_stream else count
+        iterator = build(loader, draw=True, seed=None, workers={}, skip=skip)
+        deque(islice(iterator, count - skip), 0)
+        return iterator
+
+    stop(loader._iterator)
+    loader.load_state_dict({})
+    loader.next_iter_state, loader._get_iterator = None, get_iterator
 
 
 def _fetchers(state: Any) -> Iterator[tuple[int, dict[str, Any]]]:

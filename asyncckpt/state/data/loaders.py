@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from asyncckpt.state.data import iterators, settings
+from asyncckpt.state.data import hub_streams, iterators, settings
 from asyncckpt.state.data.schema import Shape
 
 
@@ -27,6 +27,10 @@ def _is_accelerate(thing: Any, *names: str) -> bool:
     # Prepared loaders lie about their __class__, so ask their type.
     module = sys.modules.get("accelerate.data_loader")
     return any(module and issubclass(type(thing), getattr(module, n)) for n in names)
+
+
+def is_stateful(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 def _length(thing: Any) -> int | None:
@@ -68,11 +72,15 @@ class View:
         self.pads = (
             self.dispatched and not loader._drop_last and loader.state.num_processes > 1
         )
+        #: Its ``state_dict`` cannot bring back the rest of an epoch.
+        self.loses_samples = hub_streams.has_shuffle_buffer(
+            loader if self._inner is None else self._inner.dataset
+        )
         #: There is no way into an epoch but to read up to the position.
         self.replays = (
             ours
             and isinstance(loader.dataset, IterableDataset)
-            and not hasattr(self.base, "state_dict")
+            and (self.loses_samples or not hasattr(self.base, "state_dict"))
         )
         self.device: torch.device = torch.device(
             (self._accelerated and vars(self._front).get("device")) or "cpu"

@@ -7,12 +7,16 @@ from typing import Any, TypeVar
 
 from asyncckpt.errors import UsageError
 from asyncckpt.log import logger
-from asyncckpt.state.data import schema
+from asyncckpt.state.data import identity, schema
 from asyncckpt.state.data.loaders import View
 from asyncckpt.state.data.schema import Place
 from asyncckpt.state.data.track import Batches, Track, beginning
 
 T = TypeVar("T")
+NO_POSITION = (
+    "No data position was restored, since the saved run did not read its loader "
+    "through batches() on the checkpointer that saved."
+)
 
 
 class Positions:
@@ -21,6 +25,12 @@ class Positions:
     def __init__(self) -> None:
         self._prepared: dict[int, Track] = {}
         self._others: list[Track] = []
+        # Since the last save: loaded positions that went to a loader unlike the saved
+        # one, and those that a loader was denied.
+        self._lent: list[tuple[Track, Place]] = []
+        self._denied: list[Track] = []
+        #: A load found no position, and has not said so.
+        self.is_missing = False
 
     @property
     def _tracks(self) -> list[Track]:
@@ -61,6 +71,9 @@ class Positions:
                 f"batches() needs a DataLoader or another iterable, not "
                 f"{type(loader).__name__}."
             )
+        if self.is_missing:
+            self.is_missing = False
+            logger.warning("%s", NO_POSITION)
         track = next((t for t in self._tracks if t.loader() is loader), None)
         if track is None:
             index = next((i for i, p in enumerate(prepared) if p is loader), None)
@@ -73,16 +86,20 @@ class Positions:
         track.claimed = True
         return Batches(track, loader, epochs)
 
-    def stand_in_for(self, member: object) -> object:
-        """Return the object that saves and loads this member of the source."""
-        return member
-
     def forget(self) -> None:
         """Have every loader start from its first epoch."""
-        self._prepared, self._others = {}, []
+        self._prepared, self._others, self.is_missing = {}, [], False
+        self._lent, self._denied = [], []
 
     def state(self) -> dict[str, Any]:
         """Return the positions now. The batch last yielded counts as consumed."""
+        if any(_is_waiting(track) and track.place["held"] for track in self._denied):
+            logger.warning(
+                "No loader has taken the position that the saved run was at, since the "
+                "one given to batches() is unlike its loader. It began at its first "
+                "epoch. To go on from there, build that loader, and load again."
+            )
+        self._lent, self._denied = [], []
         state: dict[str, Any] = {}
         if self._prepared:
             tracks = map(self._prepared.get, range(max(self._prepared) + 1))
@@ -101,6 +118,7 @@ class Positions:
         In another world size, ``state`` is rank 0's.
         """
         prepared, others = schema.parse(state)
+        self._lent, self._denied, self.is_missing = [], [], False
         notes: list[str] = []
         for place in filter(None, [*prepared, *others]):
             place["foreign"] |= not same_world
@@ -127,26 +145,52 @@ class Positions:
         return self._prepared[index]
 
     def _for_other(self, view: View, epochs: int | None) -> Track:
-        """Find the position of a loader that has only its shape to be known by."""
+        """Find the position of a loader that has only its looks to be known by."""
         shape = view.shape()
-        alike = [t for t in self._others if t.place["shape"] == shape]
-        for track in alike:
-            if _is_waiting(track):
-                return track
-        for track in alike:
-            if track.loader() is None:  # the script makes a new loader for each epoch
+        waiting = [t for t in self._others if _is_waiting(t)]
+        waiting.sort(key=lambda t: identity.likeness(view, t.place), reverse=True)
+        alike = [t for t in waiting if t.place["shape"] == shape]
+        if track := self._take_one_of(alike, view) or self._take_back(view):
+            return track
+        for track in self._others:
+            # The script makes a new loader for each epoch.
+            is_free = track.loader() is None and not _is_waiting(track)
+            if is_free and track.place["shape"] == shape:
                 epoch = track.place["epoch"] if epochs is None else 0
                 track.place, track.restored = beginning(view, epoch), False
                 return track
-        changed = [t for t in self._others if _is_waiting(t) and t.loader() is None]
-        if changed:
-            same_data = (
-                t for t in changed if t.place["shape"]["samples"] == shape["samples"]
-            )
-            return next(same_data, changed[0])
+        changed = [t for t in waiting if t not in alike and t.loader() is None]
+        if track := self._take_one_of(changed, view):
+            self._lent.append((track, track.place.copy()))
+            return track
         _warn_if_waiting(self._prepared.values(), view, "prepared by accelerate")
         self._others.append(Track(beginning(view), restored=False))
         return self._others[-1]
+
+    def _take_one_of(self, tracks: list[Track], view: View) -> Track | None:
+        for track in tracks:
+            fits = identity.may_have_changed(identity.likeness(view, track.place))
+            if fits and not identity.is_anothers(view, track.place):
+                return track
+            self._denied.append(track)
+        return None
+
+    def _take_back(self, view: View) -> Track | None:
+        """Return a loaded position of this loader's that another has taken first."""
+        for at, (other, place) in enumerate(self._lent):
+            if place["shape"] == view.shape() and other.origin:
+                logger.warning(
+                    "A loader of length %s was taken for this one, and began at its "
+                    "position. Each now has its own. To avoid that, call batches() for "
+                    "this loader first.",
+                    other.place["shape"]["samples"],
+                )
+                del self._lent[at]
+                other.move_to(other.origin)
+                other.claimed = True
+                self._others.append(Track(place, restored=True))
+                return self._others[-1]
+        return None
 
 
 def _is_waiting(track: Track) -> bool:

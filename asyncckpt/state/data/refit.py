@@ -12,14 +12,15 @@ _MAX_WORKERS = 1024  # a worker's seed is its loader's plus its number
 
 
 def refit(
-    place: Place, new: Shape, rank: int, *, has_shuffler: bool
+    place: Place, new: Shape, rank: int, *, has_shuffler: bool, replays: bool
 ) -> tuple[Place, list[str]]:
     """Return ``place`` for a loader of shape ``new``, and what the user should know.
 
-    ``has_shuffler`` says that the sampler is one that can be given a generator.
+    ``has_shuffler`` says that the sampler is one that can be given a generator, and
+    ``replays`` that the loader's own state cannot be used within an epoch.
     """
     old, foreign = place["shape"], place["foreign"]
-    notes = _changes(old, new, begun=place["start"] is not None)
+    notes = changes(old, new, begun=place["start"] is not None)
     place = {**place, "shape": new, "foreign": False}
     if not foreign and old == {**new, "samples": old["samples"]}:
         return place, notes
@@ -33,6 +34,8 @@ def refit(
     )
     if not keeps_state:
         place["carry"] = {**NO_CARRY, "seed": place["carry"]["seed"]}
+    if foreign and not (old["dispatched"] and new["dispatched"]):
+        notes += _drop_states(place)
     if foreign:
         _give_to_rank(place, rank)
     if place["taken"] == old["batches"]:
@@ -40,30 +43,42 @@ def refit(
     if place["ended"] or not place["taken"]:
         return place, notes
 
-    before, after = _global_batches(old, new)
-    taken, repeated = divmod(place["taken"] * before, after)
     mark = place["mark"]
-    if mark and mark["native"] is not None and keeps_state and new["kind"] != "map":
-        place["mark"] = {**mark, "rng": None, "settings": {}}
-        taken, repeated = max(taken, 1), 0
-    else:
-        place["mark"] = None
-    if before != after:
-        notes.append(
-            f"The global batch was {before} at the save and is now {after}. The epoch "
-            + (
-                f"goes on after its batch {taken}: {repeated} samples are seen again."
-                if repeated
-                else "goes on from the same sample."
-            )
-        )
+    has_state = mark and mark["native"] is not None and not replays
+    is_exact = bool(has_state and keeps_state and new["kind"] != "map")
+    taken, note = recount(old, new, place["taken"], is_exact=is_exact)
+    notes += note
+    place["mark"] = {**mark, "rng": None, "settings": {}} if mark and is_exact else None
     place.update({"taken": taken, "recut": taken > 0})
     if not taken:
         place["start"] = None
     return place, notes
 
 
-def _changes(old: Shape, new: Shape, *, begun: bool) -> list[str]:
+def recount(
+    old: Shape, new: Shape, taken: int, *, is_exact: bool = False
+) -> tuple[int, list[str]]:
+    """Return how many batches of shape ``new`` hold the samples taken, and a note.
+
+    If ``is_exact``, the loader's own state finds the sample, whatever the count.
+    """
+    before, after = _global_batches(old, new)
+    taken, repeated = divmod(taken * before, after)
+    if is_exact:
+        taken, repeated = max(taken, 1), 0
+    if before == after:
+        return taken, []
+    return taken, [
+        f"The global batch was {before} at the save and is now {after}. The epoch "
+        + (
+            f"goes on after its batch {taken}: {repeated} samples are seen again."
+            if repeated
+            else "goes on from the same sample."
+        )
+    ]
+
+
+def changes(old: Shape, new: Shape, *, begun: bool) -> list[str]:
     notes = []
     # Where ranks share out the data by themselves, the length follows the world size.
     own_shares = new["split"] is None and old["world"] != new["world"]
@@ -100,6 +115,19 @@ def _global_batches(old: Shape, new: Shape) -> tuple[int, int]:
     return before, after
 
 
+def _drop_states(place: Place) -> list[str]:
+    """Rank 0's sampler or dataset may have its rank in its state."""
+    roles = list(place.pop("states", {}))
+    if start := place["start"]:
+        place["start"] = {**start, "states": {}}
+    if not roles:
+        return []
+    return [
+        f"The state of the loader's {' and '.join(roles)} does not carry over to "
+        "another world size, so some samples of this epoch may be repeated or missed."
+    ]
+
+
 def _give_to_rank(place: Place, rank: int) -> None:
     """Keep the order that all ranks share, but not rank 0's own random draws."""
     shape, start, carry = place["shape"], place["start"], place["carry"]
@@ -123,7 +151,7 @@ def _give_to_rank(place: Place, rank: int) -> None:
     place["start"] = None
     if start and shared:
         settings, seed = common(start["settings"]), own(start["seed"])
-        place["start"] = Start(rng=start["rng"], settings=settings, seed=seed)
+        place["start"] = {**start, "settings": settings, "seed": seed}
 
 
 def _shuffler(start: Start) -> Settings:

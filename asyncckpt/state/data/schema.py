@@ -1,8 +1,6 @@
 """What a checkpoint holds of each loader. Nothing here is changed once it is built."""
 
-from __future__ import annotations
-
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -14,6 +12,7 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Settings = dict[str, bytes | int]  # packed generators, seeds and epoch counters
 Workers = dict[int, dict[str, bytes]]  # by worker, the generators that it drew from
+States = dict[str, Any]  # by role, the state_dict of a sampler, dataset or collator
 
 
 class Shape(TypedDict):
@@ -46,6 +45,7 @@ class Mark(TypedDict):
     settings: Settings
     workers: Workers
     native: Any
+    states: NotRequired[States]
 
 
 class Start(TypedDict):
@@ -54,6 +54,7 @@ class Start(TypedDict):
     rng: dict[str, Any]
     settings: Settings
     seed: Seed | None
+    states: NotRequired[States]
 
 
 class Place(TypedDict):
@@ -70,6 +71,8 @@ class Place(TypedDict):
     carry: Carry
     start: Start | None
     mark: Mark | None
+    states: NotRequired[States]
+    data: NotRequired[str]  # a fingerprint of the dataset
 
 
 class _State(TypedDict, total=False):
@@ -88,11 +91,22 @@ def parse(state: object) -> tuple[list[Place | None], list[Place]]:
         for place in filter(None, [*prepared, *others]):
             _check(place)
     except (RecursionError, ValueError) as error:
-        raise DamagedCheckpointError(
-            f"The checkpoint's data position is malformed: {error}. Load another "
-            'checkpoint, or the weights alone with only=["model"].'
-        ) from None
+        raise _malformed(error) from None
     return prepared, others
+
+
+def parse_shape(shape: object) -> Shape:
+    try:
+        return msgspec.convert(shape, Shape)
+    except ValueError as error:
+        raise _malformed(error) from None
+
+
+def _malformed(error: Exception) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"The checkpoint's data position is malformed: {error}. Load another "
+        'checkpoint, or the weights alone with only=["model"].'
+    )
 
 
 def _check(place: Place) -> None:

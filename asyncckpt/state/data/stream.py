@@ -10,9 +10,13 @@ from typing import Any
 
 from asyncckpt.log import logger
 from asyncckpt.state import rng
-from asyncckpt.state.data import iterators, settings
-from asyncckpt.state.data.loaders import View
+from asyncckpt.state.data import iterators, settings, stateful_parts
+from asyncckpt.state.data.loaders import View, is_stateful
 from asyncckpt.state.data.schema import Mark, Place, Start
+from asyncckpt.state.data.stateful_parts import StatefulParts
+
+# The parts whose state may change as a sample is read.
+_READERS = ("dataset", "collate")
 
 
 class Stream:
@@ -23,13 +27,16 @@ class Stream:
     def __init__(self, view: View, place: Place, *, restored: bool) -> None:
         self._view, self._place, self._restored = view, place, restored
         self._parts = view.parts()
+        self.stateful = StatefulParts(view)
+        #: A part was given a state in mid-epoch, and may take it for the next epoch's.
+        self.has_reloaded = False
         self._kind = place["shape"]["kind"]
         self._position = place["taken"] * view.group
         self._marks: dict[int, Mark] = {}
         self._ready: deque[Any] = deque()
         self._native = False
         self.carry = place["carry"]
-        self._now = self._moment() if place["taken"] else None
+        self._now = self._moment(with_states=False) if place["taken"] else None
         #: A resumed dispatcher gets the epoch's first batch again, to pad its last.
         #: That also spares it an empty epoch, on which it fails, if a stream shrank.
         self.repeats_first = bool(place["taken"]) and (
@@ -56,8 +63,11 @@ class Stream:
                     settings.apply(self._parts, self._now["settings"])
         if base is not None:
             self.start = {**self.start, "seed": iterators.seed(self._source)}
-            self._native = iterators.is_native(self._source)
             self._offset = iterators.progress(self._source) - self._position
+            # The program itself may have given torchdata a state from mid-epoch.
+            self._native = iterators.is_native(self._source) or (
+                self._offset > 0 and iterators.is_torchdata(base)
+            )
         self._generators = settings.generators(self._parts)
         return self
 
@@ -87,9 +97,16 @@ class Stream:
             return False
         return iterators.progress(self._source) != self._position + self._offset
 
-    def _moment(self) -> Start:
+    def _moment(self, *, with_states: bool = True) -> Start:
         state = rng.capture(self._view.device)
-        return Start(rng=state, settings=settings.capture(self._parts), seed=None)
+        moment = Start(rng=state, settings=settings.capture(self._parts), seed=None)
+        if with_states and (states := self.stateful.capture()):
+            moment["states"] = states
+        return moment
+
+    def _go_to_start(self) -> None:
+        self.stateful.rewind(stateful_parts.of(self.start))
+        self._go_to(self.start)
 
     def _go_to(self, moment: Start | Mark) -> None:
         if moment["rng"] is not None:
@@ -100,7 +117,7 @@ class Stream:
         mark = Mark(rng=None, settings={}, workers={}, native=None)
         view = self._view
         if view.base is None:
-            if _is_stateful(view.loader):
+            if is_stateful(view.loader):
                 mark["native"] = view.loader.state_dict()
             return mark
         if self._native:
@@ -110,6 +127,8 @@ class Stream:
         elif view.looks_ahead:
             mark["rng"] = rng.capture(view.device)
             mark["settings"] = {n: rng.pack(g) for n, g in self._generators.items()}
+            if self._kind == "map" and (states := self.stateful.capture(_READERS)):
+                mark["states"] = states
         return mark
 
     def _from_beginning(self, start: Start, *, rebuild: bool) -> Any:
@@ -136,12 +155,12 @@ class Stream:
 
     def _resume(self) -> None:
         view, mark, count = self._view, self._place["mark"], self._position
-        native = mark["native"] if mark else None
+        native = mark["native"] if mark and not view.loses_samples else None
         head = view.group if self.repeats_first and view.reads else 0
-        self._go_to(self.start)
+        self._go_to_start()
         if self._kind == "sequence":
             self._source = map(view.loader.__getitem__, range(count, len(view.loader)))
-        elif view.base is None and native is not None and _is_stateful(view.loader):
+        elif view.base is None and native is not None and is_stateful(view.loader):
             view.loader.load_state_dict(copy.deepcopy(native))
             self._source = iter(view.loader)
         elif view.reads and view.base is not None and (native or self._kind == "map"):
@@ -149,7 +168,7 @@ class Stream:
                 first = self._from_beginning(self.start, rebuild=True)
                 self._ready.extend(islice(first, head))
                 iterators.stop(first)
-                self._go_to(self.start)
+                self._go_to_start()
             self._source = iterators.build(
                 view.base,
                 draw=self.carry["seed"] is None,
@@ -164,11 +183,27 @@ class Stream:
                 self._replay(count, head)
         if view.looks_ahead and view.reads:
             if mark:
+                self.stateful.load(stateful_parts.of(mark))
                 self._go_to(mark)
                 self._marks[count] = mark
             ahead = list(islice(self._source, view.group))
             self._ready.extend(ahead)
             self._position += len(ahead)
+        self._restore_states()
+
+    def _restore_states(self) -> None:
+        """Give the parts what skipping has not brought back, such as a curriculum."""
+        stateful, saved = self.stateful, stateful_parts.of(self._place)
+        if self._place["recut"]:  # Other batches lead to another position.
+            saved = {
+                r: s for r, s in saved.items() if self._kind == "map" and r in _READERS
+            }
+        differing = stateful.differing(saved)
+        stateful.load(differing)
+        for role in differing:
+            if role == "sampler" or stateful.is_stream(role):
+                self.has_reloaded = True
+                _warn_of_other_state(role)
 
     def _replay(self, count: int, keep: int) -> None:
         """Read ``count`` batches again, the only way into a stream without a state."""
@@ -186,6 +221,8 @@ class Stream:
             )
             return
         mark, late = self._place["mark"], rng.capture(self._view.device)
+        if mark and mark["native"] is not None and not self._has_state(mark["native"]):
+            _warn_of_other_state("dataset")
         then = (mark and mark["rng"]) or (self._now and self._now["rng"]) or late
         if shared := [n for n in late if early[n] != late[n] != then.get(n)]:
             logger.warning(
@@ -195,6 +232,23 @@ class Stream:
                 " and ".join(shared),
             )
 
+    def _has_state(self, native: Any) -> bool:
+        """Whether a stateful loader's dataset is as it was when it gave ``native``."""
+        view = self._view
+        if view.base is None:
+            return not is_stateful(view.loader) or stateful_parts.are_equal(
+                view.loader.state_dict(), native
+            )
+        return not iterators.is_torchdata(view.base) or stateful_parts.are_equal(
+            *map(iterators.dataset_states, (self._source.state_dict(), native))
+        )
 
-def _is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+def _warn_of_other_state(role: str) -> None:
+    logger.warning(
+        "Going through the epoch again did not bring the loader's %s to its saved "
+        "state, so the next batches may differ from the uninterrupted run's. Change a "
+        "%s only between epochs, and build it as it was at the save.",
+        role,
+        role,
+    )

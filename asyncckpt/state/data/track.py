@@ -10,10 +10,11 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import RandomSampler
 
 from asyncckpt.errors import UsageError
-from asyncckpt.state.data import iterators, loaders, settings
+from asyncckpt.state.data import identity, iterators, loaders, settings, stateful_parts
 from asyncckpt.state.data.loaders import View
 from asyncckpt.state.data.refit import refit
 from asyncckpt.state.data.schema import NO_CARRY, Place
+from asyncckpt.state.data.stateful_parts import StatefulParts
 from asyncckpt.state.data.stream import Stream
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ def beginning(view: View, epoch: int = 0) -> Place:
         carry=NO_CARRY if view.base is None else iterators.carry(view.base),
         start=None,
         mark=None,
+        states=StatefulParts(view).capture(),
     )
 
 
@@ -65,6 +67,8 @@ class Track:
         self.loader: Callable[[], Any] = _nobody
         self.driver: Callable[[], object] = _nobody
         self.origin: Place | None = None
+        #: The dataset's fingerprint from before it was read.
+        self.data: str | None = None
         self._read = False
         self._open: tuple[View, Stream, Iterator[Any]] | None = None
 
@@ -85,7 +89,9 @@ class Track:
         except TypeError:
             self.loader = _Held(loader)
         view = View(loader)
+        identity.note_in_use(loader)
         self.origin = beginning(view)
+        self.data = identity.fingerprint(view)
         if not self.restored:
             return []
         # An epoch that the script has just set is newer than the saved one.
@@ -110,17 +116,28 @@ class Track:
         parts = view.parts()
         shuffles = isinstance(parts.get("sampler0"), RandomSampler)
         self.place, notes = refit(
-            self.place, view.shape(), loaders.rank(), has_shuffler=shuffles
+            self.place,
+            view.shape(),
+            loaders.rank(),
+            has_shuffler=shuffles,
+            replays=view.loses_samples,
         )
+        iterators.forget_state(view.base)  # it may be among the job's objects too
+        if self.place["ended"] or not self.place["taken"]:
+            StatefulParts(view).rewind(stateful_parts.of(self.place))
         settings.apply(parts, self.place["settings"])
         return notes
 
     def snapshot(self) -> Place:
         place: Place = {**self.place, "held": self.is_held}
+        if self.data:
+            place["data"] = self.data
         if (loader := self.loader()) is None:
             return place
         view = self._open[0] if self._open else View(loader)
         place["settings"] = settings.capture(view.parts())
+        if not self.restored:
+            place["states"] = StatefulParts(view).capture()
         if self._open and not place["ended"]:
             stream = self._open[1]
             place["start"], place["carry"] = stream.start, stream.carry
@@ -149,11 +166,13 @@ class Track:
             raise
         place = self.place
         if batch is _END or self._open is None:
+            if self._open and (stream := self._open[1]).has_reloaded:
+                stream.stateful.rewind(stream.stateful.capture())
             self._open = None
             place.update({"epoch": place["epoch"] + 1, "taken": 0, "ended": False})
             place.update({"recut": False, "start": None, "mark": None})
             if not self.restored:
-                place.update({"settings": {}, "carry": NO_CARRY})
+                place.update({"settings": {}, "carry": NO_CARRY, "states": {}})
             return _END
         place["taken"] += 1
         if self._open[0].looks_ahead and loader.end_of_dataloader:

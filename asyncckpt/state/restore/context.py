@@ -39,6 +39,9 @@ class Context:
         self.wants: list[Want] = []
         self.notes: list[str] = []
         self.misfits: defaultdict[str, list[str]] = defaultdict(list)  # by reason
+        self.withheld: set[str] = set()  # weights that would mean something else here
+        # By id, the tensors among live group options that were given a saved value.
+        self.filled_options: dict[int, tuple[str, Any]] = {}
         self.casts: defaultdict[str, list[str]] = defaultdict(list)
         # Each runs before the vote, once the fresh memory is filled, and may refuse.
         # It returns the step that changes the named live object after the vote.
@@ -56,6 +59,15 @@ class Context:
             return own
         # Under FSDP1 only the ranks that hold some of a weight count its steps.
         return listed if listed and listed.kind == "counter" else None
+
+    def stored_weights(self) -> dict[str, TensorInfo]:
+        """The weights and buffers that this rank could take, by each of their names."""
+        shared = {name: t for name, t in self.saved.tensors.items() if t.rule}
+        return {
+            name: tensor
+            for name, tensor in (shared | self.saved.own(self.home)).items()
+            if tensor.kind in ("weight", "buffer")
+        }
 
     def fits(self, stored: TensorInfo, param: Param, name: str) -> bool:
         """Whether ``stored`` can fill ``param``'s layout. If not, says why."""

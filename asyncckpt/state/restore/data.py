@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
+from asyncckpt.state.data import members
+from asyncckpt.state.data.positions import NO_POSITION
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.objects import plan_values
 
 
 def plan_data(context: Context, name: str) -> None:
-    positions = context.job.positions
+    job, positions = context.job, context.job.positions
+    has_own = any(members.is_loader(member.obj) for member in job.objects.values())
 
     def prepare(state: Any) -> Step:
         positions.check(state)
-        if not state:
-            context.notes.append(
-                "No data position was restored, since the saved run did not read its "
-                "loader through batches() on the checkpointer that saved."
-            )
-        return lambda: context.notes.extend(
-            positions.restore(state, same_world=context.same_ranks)
-        )
+        is_lost = not (state or has_own) and context.saved.manifest.step > 0
+
+        def apply() -> None:
+            context.notes += positions.restore(state, same_world=context.same_ranks)
+            if is_lost and job.prepared_loaders:
+                context.notes.append(NO_POSITION)
+            elif is_lost and not positions.has_loader:
+                positions.is_missing = True  # The job may have no loader at all.
+
+        return apply
 
     plan_values(context, name, prepare)

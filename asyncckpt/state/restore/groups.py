@@ -78,6 +78,11 @@ class Groups:
         self._note_splits(found)
         return found
 
+    def for_each(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """For each live group, the entry of its first saved group."""
+        firsts = (sources[0] if sources else len(saved) for sources in self._sources)
+        return [saved[first] if first < len(saved) else {} for first in firsts]
+
     def _note_splits(self, options: list[dict[str, Any]]) -> None:
         live, first = self._view.inner.param_groups, dict[int, int]()
         for index, sources in enumerate(self._sources):
@@ -93,18 +98,47 @@ class Groups:
                 )
 
 
-def set_options(group: dict[str, Any], options: dict[str, Any]) -> None:
-    for key, value in options.items():
-        live = group.get(key)
-        if isinstance(live, Tensor) and live.numel() == 1 and value is not None:
-            # A compiled step or a CUDA graph has this very tensor.
-            live.fill_(value.item() if isinstance(value, Tensor) else value)
-        elif (
-            isinstance(live, float) and isinstance(value, Tensor) and value.numel() == 1
-        ):
-            group[key] = value.item()
-        else:
-            group[key] = value
+class OptionSetter:
+    """Gives groups their saved options, with care for those that are tensors.
+
+    A live tensor is filled in place, since a compiled step or a CUDA graph may have it.
+    Groups that share one here, but not in the saved run, get one each.
+    """
+
+    def __init__(self, context: Context, name: str, keeps_forms: bool) -> None:
+        """If ``keeps_forms``, a tensor here stays one, and a float stays a float."""
+        self._filled, self._name = context.filled_options, name
+        self._keeps_forms = keeps_forms
+        self._given: dict[int, Tensor] = {}  # by id of the saved tensor
+
+    def set(self, group: dict[str, Any], options: dict[str, Any]) -> None:
+        for key, value in options.items():
+            live = group.get(key)
+            is_tensor = isinstance(value, Tensor) and value.numel() == 1
+            keeps_form = self._keeps_forms or group.get("capturable")
+            if not keeps_form and id(value) in self._given:
+                group[key] = self._given[id(value)]
+            elif (
+                isinstance(live, Tensor)
+                and live.numel() == 1
+                and (is_tensor or (keeps_form and value is not None))
+            ):
+                group[key] = self._fill(live, value)
+                if is_tensor:
+                    self._given[id(value)] = group[key]
+            elif keeps_form and is_tensor and isinstance(live, float):
+                group[key] = value.item()
+            else:
+                group[key] = value
+
+    def _fill(self, live: Tensor, value: Any) -> Tensor:
+        name, first = self._filled.setdefault(id(live), (self._name, value))
+        was_shared = first is value or (
+            # Only tensors within one optimizer show whether they were one.
+            (name != self._name or not isinstance(value, Tensor))
+            and bool(first == value)
+        )
+        return (live if was_shared else live.clone()).fill_(float(value))
 
 
 def regroup_scheduler(state: Any, numbers: list[int], saved_count: int) -> None:

@@ -6,11 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec import UNSET
+
 from asyncckpt.format import values
 from asyncckpt.state import rng, zero
+from asyncckpt.state.counters import EngineCounters
+from asyncckpt.state.data import members
+from asyncckpt.state.launch import Candidates, is_scheduler
 from asyncckpt.state.restore.context import Context, Step, tensors_in
 from asyncckpt.state.restore.groups import regroup_scheduler
 from asyncckpt.state.restore.models import MISSING
+from asyncckpt.state.restore.settings import compare_scheduler, saved_launch
+from asyncckpt.state.restore.stages import fits_ranks
 
 
 def plan_object(context: Context, name: str) -> None:
@@ -34,19 +41,63 @@ def plan_object(context: Context, name: str) -> None:
             "learning rate goes on from where it was, but its curve bends here."
         )
 
+    packed = context.packed(name)
+    if (
+        packed
+        and member.kind == "object"
+        and not fits_ranks(context, name, obj, packed)
+    ):
+        return
+
     def prepare(state: Any) -> Step:
-        if member.kind == "scheduler":
-            if regrouped := context.regrouped.get(id(_innermost_optimizer(obj))):
-                regroup_scheduler(state, *regrouped)
-            return partial(_load_scheduler, obj, state)
+        if member.kind == "scheduler" and (
+            regrouped := context.regrouped.get(id(_innermost_optimizer(obj)))
+        ):
+            regroup_scheduler(state, *regrouped)
+        if packed and (member.kind == "scheduler" or is_scheduler(obj)):
+            launch = saved_launch(name, packed)
+            return partial(_load_scheduler, context, name, state, launch)
         if member.kind == "scaler" and obj.is_enabled() and not state:
             context.notes.append(
                 f"{name} was off in the saved run, so it starts afresh."
             )
             return lambda: None
+        if packed and members.is_loader(obj):
+            shape = None if packed.details is UNSET else packed.details
+            world = context.saved.manifest.world_size
+            return lambda: context.notes.extend(members.load(obj, state, shape, world))
+        context.notes += members.lost_in(obj)
         return partial(obj.load_state_dict, state)
 
     plan_values(context, name, prepare, obj)
+
+
+def plan_engine_counters(context: Context) -> None:
+    """Give a DeepSpeed engine the optimizer's count, if the saved run had no engine."""
+    job, manifest = context.job, context.saved.manifest
+    for name, member in job.objects.items():
+        if not isinstance(member.obj, EngineCounters) or name in manifest.components:
+            continue
+        counts = [
+            context.fresh(stored)
+            for tensor in manifest.tensors
+            if tensor.kind == "counter"
+            and tensor.name.endswith("/step")
+            and not tensor.shape
+            and (stored := context.find(tensor.name))
+        ]
+        if counts:
+            prepare = partial(_prepare_count, member.obj, counts)
+            context.preparations.append((name, prepare))
+        elif job.optimizers:
+            context.notes.append(
+                "The saved run had no DeepSpeed engine, and its optimizer counts no "
+                "steps, so engine.global_steps is unchanged. Set it if you rely on it."
+            )
+
+
+def _prepare_count(counters: EngineCounters, counts: list[Any]) -> Step:
+    return partial(counters.set_updates, int(max(count.item() for count in counts)))
 
 
 def plan_rng(context: Context, name: str) -> None:
@@ -84,10 +135,14 @@ def plan_values(
         )
 
 
-def _load_scheduler(scheduler: Any, state: Any) -> None:
-    scheduler.load_state_dict(state)
-    if "_last_lr" not in state:
-        zero.recall_rates(scheduler)
+def _load_scheduler(
+    context: Context, name: str, state: Any, launch: list[Candidates]
+) -> None:
+    member = context.job.objects[name]
+    member.obj.load_state_dict(state)
+    if member.kind == "scheduler" and "_last_lr" not in state:
+        zero.recall_rates(member.obj)
+    compare_scheduler(context, name, launch)
 
 
 def _innermost_optimizer(obj: Any) -> Any:

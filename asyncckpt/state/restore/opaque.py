@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from asyncckpt.errors import DamagedCheckpointError
-from asyncckpt.state.optimizers import OptimizerView, SavedOptimizer
-from asyncckpt.state.restore.context import Context, Step
+from asyncckpt.state.dtensor import local_of
+from asyncckpt.state.optimizer_code import has_loading_hooks, is_unchanged
+from asyncckpt.state.optimizers import OptimizerView, SavedOptimizer, options_of
+from asyncckpt.state.restore.context import Context
+from asyncckpt.state.restore.groups import OptionSetter
 from asyncckpt.state.restore.models import UNEXPECTED
 
 
@@ -66,43 +70,66 @@ def _resized(context: Context, view: OptimizerView, labels: list[str]) -> set[st
     }
 
 
-def prepare(
-    view: OptimizerView, state: dict[str, Any], options: list[dict[str, Any]]
-) -> Step:
-    optimizer, labels = view.inner, view.labels()
-    form = state[""]
+def load(
+    view: OptimizerView,
+    state: dict[str, Any],
+    options: list[dict[str, Any]],
+    handed: list[dict[str, Any]],
+    setter: OptionSetter,
+) -> None:
+    """Call ``load_state_dict``. Its groups have the ``handed`` options.
+
+    Those differ from the groups' real ``options`` where saving code had edited them.
+    """
+    optimizer, labels, form = view.inner, view.labels(), state[""]
     by_slot = {
         index: state[label] for index, label in enumerate(labels) if label in state
     }
     if "whole" in form:
         state_dict = form["whole"]
     else:
-        groups = [
-            {**live, **saved, "params": []}
-            for live, saved in zip(optimizer.param_groups, options, strict=True)
-        ]
-        for index, slot in enumerate(view.slots):
-            groups[slot.group]["params"].append(index)
+        groups = _groups(view, handed, setter)
         rest = form["rest"]
         state_dict = {**rest, "state": rest["state"] | by_slot, "param_groups": groups}
+    if view.keeps_tensors:
+        for index, saved in by_slot.items():
+            _refill(optimizer.state.get(view.slots[index].key, {}), saved)
+    # Copies, since load_state_dict is free to take its argument apart.
+    converted = {(label, key) for label, key in form.get("converted", ())}
+    exact = {
+        index: {k: v for k, v in saved.items() if (labels[index], k) not in converted}
+        for index, saved in by_slot.items()
+    }
+    before = [(group, options_of(group)) for group in optimizer.param_groups]
+    with view.attached():
+        optimizer.load_state_dict(state_dict)
+    method = type(optimizer).load_state_dict
+    is_torchs = method is Optimizer.load_state_dict and not has_loading_hooks(optimizer)
+    for index, saved in exact.items():
+        _undo_casts(optimizer.state.get(view.slots[index].key, {}), saved, is_torchs)
+    for group, (old, had), found in zip(
+        optimizer.param_groups, before, options, strict=False
+    ):
+        if group is old and is_unchanged(options_of(group), had):
+            setter.set(group, found)  # Its load_state_dict leaves groups alone.
 
-    def apply() -> None:
-        if view.keeps_tensors:
-            for index, saved in by_slot.items():
-                _refill(optimizer.state.get(view.slots[index].key, {}), saved)
-        # Copies, since load_state_dict is free to take its argument apart.
-        exact = {index: dict(saved) for index, saved in by_slot.items()}
-        with view.attached():
-            optimizer.load_state_dict(state_dict)
-        is_torchs = (
-            type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-        )
-        for index, saved in exact.items():
-            _undo_casts(
-                optimizer.state.get(view.slots[index].key, {}), saved, is_torchs
-            )
 
-    return apply
+def _groups(
+    view: OptimizerView, options: list[dict[str, Any]], setter: OptionSetter
+) -> list[dict[str, Any]]:
+    """The groups of a ``state_dict``. Hooks still see the live ones unchanged."""
+    copies: dict[int, Tensor] = {}
+    groups: list[dict[str, Any]] = []
+    for live, saved in zip(view.inner.param_groups, options, strict=True):
+        group = {
+            key: copies.setdefault(id(v), v.clone()) if isinstance(v, Tensor) else v
+            for key, v in live.items()
+        }
+        setter.set(group, saved)
+        groups.append({**group, "params": []})
+    for index, slot in enumerate(view.slots):
+        groups[slot.group]["params"].append(index)
+    return groups
 
 
 def _refill(live: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -121,7 +148,18 @@ def _undo_casts(live: dict[str, Any], saved: dict[str, Any], is_torchs: bool) ->
     for key in saved.keys() & live.keys():
         value, loaded = saved[key], live[key]
         if isinstance(value, Tensor) and isinstance(loaded, Tensor):
-            if value.dtype != loaded.dtype or (is_torchs and not value.ndim):
+            was_cast = value.dtype != loaded.dtype and (
+                is_torchs or _is_cast_of(loaded, value)
+            )
+            if was_cast or (is_torchs and not value.ndim):
                 live[key] = value.to(loaded.device) if value.ndim else value
         elif is_torchs or isinstance(value, str):
             live[key] = value
+
+
+def _is_cast_of(loaded: Tensor, saved: Tensor) -> bool:
+    """Whether loading code has done no more to ``saved`` than change its type."""
+    loaded, saved = local_of(loaded), local_of(saved)
+    return loaded.shape == saved.shape and torch.allclose(
+        loaded, saved.to(loaded), rtol=0, atol=0, equal_nan=True
+    )

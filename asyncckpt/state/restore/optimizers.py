@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import msgspec
 
-from asyncckpt.errors import DamagedCheckpointError
+from asyncckpt.errors import DamagedCheckpointError, some
 from asyncckpt.format import values
 from asyncckpt.state import zero
+from asyncckpt.state.optimizer_code import has_loading_hooks
 from asyncckpt.state.optimizers import (
     Family,
     OptimizerView,
     SavedOptimizer,
     state_name,
+    tensor_options,
     type_name,
 )
 from asyncckpt.state.restore import opaque
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.elementwise import Elementwise
-from asyncckpt.state.restore.groups import Groups, set_options
+from asyncckpt.state.restore.groups import Groups, OptionSetter
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
+from asyncckpt.state.restore.settings import compare_options, saved_launch
 
 
 def plan_optimizer(context: Context, name: str) -> None:
@@ -56,27 +62,61 @@ def plan_optimizer(context: Context, name: str) -> None:
         return
     state = family and Elementwise(context, name, view, family, groups, same_class)
 
+    launch = groups.for_each(saved_launch(name, packed))
+    # Otherwise an option that changed between float and tensor did so during the run.
+    is_built_otherwise = (
+        saved.tensor_options != tensor_options(view.inner)
+        or not same_class
+        or id(view.inner) in context.regrouped
+    )
+
     def prepare() -> Step:
         decoded = [values.decode(group.options, tensors) for group in saved.groups]
         options = groups.options(decoded, same_class)
+        setter = OptionSetter(context, name, is_built_otherwise)
         if state:
-            set_state = state.prepare()
+            added = values.decode(saved.added, tensors) or {}
+            load = partial(_load_known, view, state.prepare(), added, options, setter)
         else:
-            set_state = opaque.prepare(
-                view, values.decode(saved.state_dict, tensors), options
-            )
+            own = values.decode(saved.state_dict, tensors)
+            edited = own[""].get("groups")
+            handed = groups.options(edited, same_class) if edited else options
+            load = partial(opaque.load, view, own, options, handed, setter)
 
         def apply() -> None:
-            set_state()
-            for group, found in zip(view.inner.param_groups, options, strict=True):
-                set_options(group, found)
+            load()
             zero.wind_forward(view.inner)
             if view.after_load:
                 view.after_load()
+            compare_options(context, name, launch)
 
         return apply
 
     context.preparations.append((name, prepare))
+
+
+def _load_known(
+    view: OptimizerView,
+    set_state: Step,
+    added: dict[str, Any],
+    options: list[dict[str, Any]],
+    setter: OptionSetter,
+) -> None:
+    optimizer = view.inner
+    set_state()
+    if has_loading_hooks(optimizer):
+        # They are handed the loaded moments themselves, so no second copy is made.
+        state = {
+            label: dict(optimizer.state[slot.key])
+            for slot, label in zip(view.slots, view.labels(), strict=True)
+            if slot.key in optimizer.state
+        }
+        state[""] = {"rest": {"state": {}, **added}}
+        opaque.load(view, state, options, options, setter)
+    else:
+        optimizer.state.update(added.get("state", {}))
+        for group, found in zip(optimizer.param_groups, options, strict=True):
+            setter.set(group, found)
 
 
 def _compare_params(
@@ -95,7 +135,17 @@ def _compare_params(
             known = context.find(param.name) and 0 not in param.shape
             if saved_name is None and known and param.live.requires_grad:
                 context.misfits[MISSING].append(f"the state of {name} for {param.name}")
+    params = context.job.params
+    learning = {p.name for p in params if p.live.requires_grad and 0 not in p.shape}
+    left_out = []
     for saved_name in sorted(groups.numbers.keys() - matched):
         keys = family.moments if family else ()
         if any(context.find(state_name(name, saved_name, key)) for key in keys):
             context.misfits[UNEXPECTED].append(f"the state of {name} for {saved_name}")
+        elif saved_name in learning:
+            left_out.append(saved_name)
+    if left_out:
+        context.notes.append(
+            f"The saved {name} also had {some(left_out)}, which it does not update "
+            "here. To go on as the saved run did, call add_param_group before load."
+        )

@@ -9,11 +9,19 @@ import torch
 from asyncckpt.errors import CheckpointError, MismatchError, UsageError, some
 from asyncckpt.format.pieces import Want
 from asyncckpt.format.saved import Saved
+from asyncckpt.state import rng
+from asyncckpt.state.extras import Extras, read_extras
 from asyncckpt.state.job import Job
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.data import plan_data
-from asyncckpt.state.restore.models import MISSING, plan_extras, plan_weights
-from asyncckpt.state.restore.objects import plan_object, plan_rng
+from asyncckpt.state.restore.extras import plan_extras
+from asyncckpt.state.restore.meaning import compare_trained
+from asyncckpt.state.restore.models import MISSING, plan_weights
+from asyncckpt.state.restore.objects import (
+    plan_engine_counters,
+    plan_object,
+    plan_rng,
+)
 from asyncckpt.state.restore.optimizers import plan_optimizer
 
 # These come and go with the strategy and the precision.
@@ -28,6 +36,14 @@ class Restoration:
     def __init__(
         self, job: Job, saved: Saved, only: Sequence[str] | None, strict: bool
     ) -> None:
+        live = {
+            name: _extras_now(job, name)
+            for name in job.models
+            if only is None or name in only
+        }
+        if any(extras and extras.replaced_tensors for extras in live.values()):
+            job = job.again()
+        job.note_launch()
         self._context = context = Context(job, saved)
         self._steps: list[tuple[str, Step]] = []
         names = self._choose(only)
@@ -38,18 +54,25 @@ class Restoration:
                 "gradients so far would enter the next update. Finish the update "
                 "first, or pass only=['model']."
             )
+        resumes = any(name in job.optimizers for name in names)
+        for name in filter(job.models.__contains__, names):
+            plan_extras(context, name, live[name])  # first: it may resize weights
+            if resumes:
+                compare_trained(context, name)
         plan_weights(
             context, [n for n in names if n in job.models or n in job.optimizers]
         )
         for name in names:
             if name in job.models:
-                plan_extras(context, name)
-            elif name in job.optimizers:
+                continue
+            if name in job.optimizers:
                 plan_optimizer(context, name)
             elif name in job.objects:
                 plan_object(context, name)
             else:
                 (plan_data if name == job.data_name else plan_rng)(context, name)
+        if only is None:
+            plan_engine_counters(context)
         if only is None and context.same_layout and job.optimizers:
             context.notes += job.layout.inexact
         self._report(strict)
@@ -71,6 +94,7 @@ class Restoration:
         ]
 
     def begin(self) -> None:
+        self._context.job.launch.is_over = True
         if self._has_weights:
             for step in self._context.job.layout.before_load:
                 step()
@@ -152,3 +176,15 @@ class Restoration:
             )
         for cast, names in context.casts.items():
             context.notes.append(f"Rounded from {cast}: {some(names, 3)}.")
+
+
+def _extras_now(job: Job, name: str) -> Extras | None:
+    """What a model's saving code gives, unless that needs a first step or a load."""
+    view = job.models[name]
+    if not view.coded:
+        return Extras()
+    try:
+        with rng.unchanged(job.device):
+            return read_extras(view, job.layout)
+    except Exception:
+        return None

@@ -1,0 +1,139 @@
+"""Samplers, datasets and collators with a ``state_dict`` that no loader saves.
+
+Such a state may or may not hold the position within an epoch. So a resume gives back
+the state that the epoch began with, and skips what was consumed. Comparing the result
+with the saved state then shows whether that was enough.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from asyncckpt.errors import MismatchError
+from asyncckpt.format import values
+from asyncckpt.log import logger
+from asyncckpt.state import rng
+from asyncckpt.state.data import hub_streams, iterators, settings
+from asyncckpt.state.data.loaders import View, is_stateful
+from asyncckpt.state.data.schema import States
+
+_END = object()
+
+
+class StatefulParts:
+    """The outermost sampler, dataset and collator that have a state, by role."""
+
+    def __init__(self, view: View) -> None:
+        self._view, self._parts = view, dict[str, Any]()
+        if not view.reads or (view.base is None and is_stateful(view.loader)):
+            return
+        parts = view.parts()
+        for role in ("sampler", "dataset", "collate"):
+            chain = [part for name, part in parts.items() if name.startswith(role)]
+            found = next(filter(_has_state, reversed(chain)), None)
+            if found is not None and not iterators.saves_itself(view.base, found):
+                self._parts[role] = found
+        # Its state is only a position, and would apply to each later epoch too.
+        self._is_hub_stream = hub_streams.holds_stream(self._parts.get("dataset"))
+
+    def capture(
+        self, roles: Iterable[str] = ("sampler", "dataset", "collate")
+    ) -> States:
+        states = {}
+        for role in filter(self._parts.__contains__, roles):
+            part = self._parts[role]
+            try:
+                with rng.unchanged(self._view.device):
+                    state = part.state_dict()
+                values.encode(state, role, lambda *_: 0)
+                states[role] = copy.deepcopy(state)
+            except Exception as error:
+                _warn_once(f"{role}, a {type(part).__name__},", type(error).__name__)
+        return states
+
+    def load(self, states: States) -> None:
+        for role, state in states.items():
+            if role in self._parts and not (role == "dataset" and self._is_hub_stream):
+                self._load(role, state)
+
+    def rewind(self, states: States) -> None:
+        """Load states from between two epochs, so that a whole epoch follows.
+
+        Many keep the last epoch's count until the next begins. Given that back, they
+        would take the next epoch for the rest of the last, and yield nothing.
+        """
+        self.load(states)
+        view = self._view
+        for role in states.keys() & self._parts.keys():
+            part = self._parts[role]
+            if role == "sampler" or (self.is_stream(role) and not self._is_hub_stream):
+                before = settings.capture(view.parts())
+                with rng.unchanged(view.device):
+                    if next(iter(part), _END) is not _END:
+                        self._load(role, states[role])
+                settings.apply(view.parts(), before)
+
+    def differing(self, states: States) -> States:
+        """Those of ``states`` that their parts do not have now."""
+        live = self.capture(states)
+        return {r: states[r] for r in live if not are_equal(live[r], states[r])}
+
+    def is_stream(self, role: str) -> bool:
+        """Whether this part is iterated in this process to read samples."""
+        base = self._view.base
+        return isinstance(self._parts[role], IterableDataset) and not (
+            base is not None and base.num_workers
+        )
+
+    def _load(self, role: str, state: Any) -> None:
+        part = self._parts[role]
+        try:
+            with rng.unchanged(self._view.device):
+                part.load_state_dict(copy.deepcopy(state))
+        except Exception as error:
+            raise MismatchError(
+                f"The loader's {role}, a {type(part).__name__}, refused its saved "
+                f"state ({error!r}). Build it as it was at the save, or load with "
+                'only=["model"].'
+            ) from error
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    tensors: tuple[list[Tensor], ...] = [], []
+
+    def encoded(value: Any, found: list[Tensor]) -> Any:
+        def take(tensor: Tensor, path: object) -> int:
+            found.append(tensor.cpu())
+            return 0
+
+        return values.encode(value, "state", take)
+
+    return encoded(one, tensors[0]) == encoded(other, tensors[1]) and all(
+        map(torch.equal, *tensors)
+    )
+
+
+def of(record: Mapping[str, Any] | None) -> States:
+    """The states in a position or in one of its moments. 0.1.0 stored none."""
+    return record.get("states", {}) if record else {}
+
+
+def _has_state(part: Any) -> bool:
+    return is_stateful(type(part)) and not isinstance(part, nn.Module)
+
+
+@cache
+def _warn_once(what: str, error: str) -> None:
+    logger.warning(
+        "The state_dict of the loader's %s cannot be stored (%s), so a resume will not "
+        "restore it. Have it return tensors and plain Python values.",
+        what,
+        error,
+    )

@@ -1,0 +1,218 @@
+"""Plans the load of what a model keeps beside its weights and buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from asyncckpt.errors import DamagedCheckpointError, MismatchError, some
+from asyncckpt.format import values
+from asyncckpt.state import quantized
+from asyncckpt.state.details import ModelDetails
+from asyncckpt.state.dtensor import local_of
+from asyncckpt.state.extras import Extras, Keys, read_extras
+from asyncckpt.state.own_code import Coded
+from asyncckpt.state.restore import meaning
+from asyncckpt.state.restore.context import Context, Step, tensors_in
+from asyncckpt.state.restore.models import MISSING, UNEXPECTED
+from asyncckpt.state.restore.own_code import OwnLoad, SavedModel, by_path, readers
+from asyncckpt.state.restore.resize import plan_resizes, zeros
+
+
+def plan_extras(context: Context, name: str, live: Extras | None) -> None:
+    """``live`` is what the model's saving code gives now, unless it raises."""
+    view, packed = context.job.models[name], context.packed(name)
+    if packed is None:
+        return
+    nodes, details = packed.value, meaning.details_in(context, name)
+    if not (isinstance(nodes, dict) and all(type(n) is dict for n in nodes.values())):
+        raise DamagedCheckpointError(f"the extra state of {name} is malformed")
+    templates = None
+    if live and any(tensor.spread for tensor in packed.tensors):
+        templates = tensors_in(live.entries, name)
+    tensors = context.tensors_of(packed, templates)
+    if tensors is None:
+        return
+    nodes = _fitting(context, name, nodes, tensors, live)
+    resized = {}
+    if any(readers(view)):
+        blank = [zeros(tensor.shape, tensor.dtype) for tensor in tensors]
+        trial = SavedModel({}, {}, None)
+        with suppress(Exception):  # A user's codec may not take zeros.
+            trial = _decoded(context, name, nodes, details, blank)
+        resized = plan_resizes(context, name, trial)
+
+    def prepare() -> Step:
+        saved = _decoded(context, name, nodes, details, tensors)
+        restore_adapters = meaning.prepare_adapters(
+            context, name, details, tensors, nodes.keys()
+        )
+
+        def apply() -> None:
+            load = OwnLoad(view, context.job.layout, saved, resized)
+            load.run()
+            if stopped := dict.fromkeys(load.stopped + view.blocked):
+                context.notes.append(
+                    "The loading code of "
+                    f"{some((_title(name, coded.name) for coded in stopped), 3)} did "
+                    "not run to its end, since it needs whole weights and they are "
+                    "sharded. Weights and buffers are restored. Renew by hand what it "
+                    "derives from them."
+                )
+            if load.unread:
+                _fill_unread(context, name, load.unread)
+            restore_adapters()
+
+        return apply
+
+    context.preparations.append((name, prepare))
+
+
+def _decoded(
+    context: Context,
+    name: str,
+    nodes: dict[str, Any],
+    details: ModelDetails | None,
+    tensors: list[Tensor],
+) -> SavedModel:
+    entries = by_path(context.job.models[name], values.decode(nodes, tensors))
+    if details is None:
+        return SavedModel(entries, {}, None)
+    try:
+        keys = msgspec.convert(values.decode(details.keys, tensors), dict[str, Keys])
+    except msgspec.ValidationError:
+        raise DamagedCheckpointError(f"the keys of {name} are malformed") from None
+    return SavedModel(entries, keys, details.versions)
+
+
+def _fitting(
+    context: Context,
+    name: str,
+    nodes: dict[str, Any],
+    tensors: list[Tensor],
+    live: Extras | None,
+) -> dict[str, Any]:
+    """Report the modules whose entries do not fit, and return those of the others."""
+    view = context.job.models[name]
+    coded = {each.name: each for each in view.coded}
+    outer = list(readers(view))
+    fitting = {}
+    for prefix, entries in nodes.items():
+        module = coded.get(prefix)
+        if module is None:
+            context.misfits[UNEXPECTED].append(
+                f"the extra state of {_title(name, prefix)}"
+            )
+            continue
+        is_read = any(reader.contains(module) for reader in outer)
+        stored = {
+            key: tensors[node["v"]]
+            for key, node in entries.items()
+            if isinstance(node, dict) and node.get("$") == "tensor"
+        }
+        ours = live.entries.get(prefix) if live and not module.reads_state else None
+        if ours and (difference := _other_form(stored, ours, is_read)):
+            context.misfits["Stored in another form"].append(
+                f"{_title(name, prefix)} has {difference}"
+            )
+            context.withheld.update(
+                param.name
+                for param in (*view.weights, *view.buffers)
+                if param.name.startswith(f"{name}/{prefix}")
+                and quantized.holds_codes(param.live)
+            )
+        else:
+            fitting[prefix] = entries
+    for prefix, entries in live.entries.items() if live else ():
+        if prefix not in nodes and not _are_weights(
+            context, name, coded[prefix], entries
+        ):
+            context.misfits[MISSING].append(
+                f"the extra state of {_title(name, prefix)}"
+            )
+    return fitting
+
+
+def _are_weights(
+    context: Context, name: str, coded: Coded, entries: Mapping[str, Any]
+) -> bool:
+    """Whether saving code only converted tensors that the checkpoint has unchanged."""
+    return all(context.find(f"{name}/{coded.name}{key}") for key in entries)
+
+
+def _other_form(
+    stored: Mapping[str, Tensor], entries: Mapping[str, Any], is_read: bool
+) -> str:
+    """How the tensors differ that a module writes, but has no code to read.
+
+    Where a module around it ``is_read``, that one's code may add or resize some.
+    """
+    live = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+    theirs, ours = (
+        sorted(one.keys() - other.keys() - {"_extra_state"})
+        for one, other in ((stored, live), (live, stored))
+    )
+    if (theirs and ours) or ((theirs or ours) and not is_read):
+        return (
+            f"{some(theirs, 3) or 'nothing more'} in the checkpoint, "
+            f"{some(ours, 3) or 'nothing more'} here"
+        )
+    for key in () if is_read else sorted(stored.keys() & live.keys()):
+        shapes = [list(tensor.shape) for tensor in (stored[key], live[key])]
+        varies = key == "_extra_state" or quantized.SETTINGS in key
+        if shapes[0] != shapes[1] and not varies:
+            return f"{key} {shapes[0]} in the checkpoint, {shapes[1]} here"
+    return ""
+
+
+def _fill_unread(context: Context, name: str, unread: dict[str, Any]) -> None:
+    """Copy entries that no code read into the live tensors that they were made from."""
+    view, layout = context.job.models[name], context.job.layout
+
+    def unequal() -> dict[str, Any]:
+        live = by_path(view, read_extras(view, layout).entries)
+        return {k: live.get(k) for k in unread if not _same(live.get(k), unread[k])}
+
+    if not (differing := unequal()):
+        return
+    entries = read_extras(view, layout).entries
+    for coded in view.coded:
+        live = entries.get(coded.name, {})
+        saved = {k: unread[coded.path + k] for k in live if coded.path + k in differing}
+        quantized.restore_offsets(coded.module, live, saved)
+        for key, value in saved.items():
+            if _alike(live[key], value):
+                live[key].copy_(value)
+    differing = unequal()
+    if lost := [key for key in differing if isinstance(unread[key], Tensor)]:
+        raise MismatchError(
+            "\n".join(f"{key} does not take its saved value" for key in lost)
+        )
+    if differing:
+        context.notes.append(
+            f"{name} has no loading code that takes its saved {some(differing, 3)}."
+        )
+
+
+def _alike(live: object, saved: object) -> bool:
+    return (
+        isinstance(live, Tensor)
+        and isinstance(saved, Tensor)
+        and live.shape == saved.shape
+    )
+
+
+def _same(live: Any, saved: Any) -> bool:
+    if not _alike(live, saved):
+        return repr(live) == repr(saved)
+    live = local_of(live)
+    saved = local_of(saved).to(live)
+    return bool(((live == saved) | ((live != live) & (saved != saved))).all())  # NaNs
+
+
+def _title(name: str, prefix: str) -> str:
+    return f"{name}/{prefix[:-1]}" if prefix else name

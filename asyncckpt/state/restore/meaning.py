@@ -1,0 +1,123 @@
+"""Compares what gave a model's saved tensors their meaning with what does here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from asyncckpt.errors import DamagedCheckpointError, some
+from asyncckpt.format import values
+from asyncckpt.state import adapters
+from asyncckpt.state.details import ModelDetails
+from asyncckpt.state.restore.context import Context, Step
+from asyncckpt.state.subtree import Subtree
+
+
+def details_in(context: Context, name: str) -> ModelDetails | None:
+    packed = context.packed(name)
+    if packed is None or packed.details is msgspec.UNSET:
+        return None
+    try:
+        return msgspec.convert(packed.details, ModelDetails)
+    except msgspec.ValidationError as error:
+        raise DamagedCheckpointError(
+            f"the details of {name} are malformed: {error}"
+        ) from None
+
+
+def compare_trained(context: Context, name: str) -> None:
+    """Say which weights train here but did not in the saved run, and the reverse."""
+    if (details := details_in(context, name)) is None:
+        return
+    lists_frozen = details.trained is None
+    listed = set(details.frozen if details.trained is None else details.trained)
+    changed: dict[bool, list[str]] = {True: [], False: []}
+    for param in context.job.models[name].weights:
+        stored = context.find(param.name)
+        if stored and 0 not in stored.shape:
+            is_listed = not listed.isdisjoint((param.name, stored.name))
+            if (is_listed == lists_frozen) != param.frozen:
+                changed[param.frozen].append(param.name)
+    for frozen, names in changed.items():
+        if names:
+            then, now = ("training", "frozen") if frozen else ("frozen", "trainable")
+            context.notes.append(
+                f"These weights were {then} at the save, but are {now} here: "
+                f"{some(names)}. To go on as the saved run did, call "
+                f"requires_grad_({frozen}) on them."
+            )
+
+
+def prepare_adapters(
+    context: Context,
+    name: str,
+    details: ModelDetails | None,
+    tensors: list[Tensor],
+    self_saving: Collection[str],
+) -> Step:
+    """Return the step that gives adapter layers their state, once weights are filled.
+
+    A layer is left merged or unmerged, as the program had it before the load.
+    """
+    layers = context.job.models[name].adapters
+    if details is None or not layers:
+        return lambda: None
+    _compare_settings(context, name, details)
+    states = values.decode(details.adapters, tensors)
+    layers = {
+        prefix: layer
+        for prefix, layer in layers.items()
+        if adapters.is_pefts(layer) or prefix not in self_saving
+    }
+    wanted = {prefix: adapters.merged_in(layer) for prefix, layer in layers.items()}
+
+    def apply() -> None:
+        for prefix, layer in layers.items():
+            adapters.restore(layer, states.get(prefix, {}))
+        changed = [p for p in layers if adapters.merged_in(layers[p]) != wanted[p]]
+        if not changed:
+            return
+        was = "merged" if adapters.merged_in(layers[changed[0]]) else "not merged"
+        result = "so it is here too. Merge or unmerge it as your program expects"
+        if all(_can_merge(context, layers[prefix]) for prefix in changed):
+            result = "so it was loaded that way, and then put as this program had it"
+            for prefix in changed:
+                _merge_only(layers[prefix], wanted[prefix])
+        where = some((f"{name}/{prefix[:-1]}" for prefix in changed), 2)
+        context.notes.append(f"The adapter of {where} was {was} at the save, {result}.")
+
+    return apply
+
+
+def _can_merge(context: Context, layer: Any) -> bool:
+    return (
+        adapters.is_pefts(layer) and not Subtree(layer, context.job.layout).is_sharded
+    )
+
+
+def _merge_only(layer: Any, names: Any) -> None:
+    if layer.merged_adapters and layer.merged_adapters != names:
+        layer.unmerge()
+    if names and not layer.merged_adapters:
+        layer.merge(adapter_names=names)
+
+
+def _compare_settings(context: Context, name: str, details: ModelDetails) -> None:
+    layers = context.job.models[name].adapters
+    changed = defaultdict(list)
+    for saved in details.settings:
+        for prefix in filter(layers.__contains__, saved.layers):
+            for key, value in adapters.settings_of(layers[prefix]).items():
+                if saved.values.get(key, value) != value:
+                    changed[key, saved.values[key], value].append(
+                        f"{name}/{prefix[:-1]}"
+                    )
+    for (key, then, now), where in changed.items():
+        context.notes.append(
+            f"The {key} of {some(where, 2)} was {then} at the save, and is {now} here, "
+            "so the same weights have another effect. This launch's value holds."
+        )

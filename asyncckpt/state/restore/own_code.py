@@ -1,0 +1,273 @@
+"""Runs a model's own loading code, once its weights and buffers have been filled."""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.nn.parameter import is_lazy
+
+from asyncckpt.state.dtensor import local_of
+from asyncckpt.state.extras import Keys, read_extras
+from asyncckpt.state.guard import NeedsWholeWeights, storage_id
+from asyncckpt.state.models import ModelView
+from asyncckpt.state.own_code import Coded, strategy_hooks
+from asyncckpt.state.params import Layout
+from asyncckpt.state.subtree import Subtree
+
+# Loading code is handed copies. Beyond this size they are made in host memory.
+_DEVICE_COPY_BYTES = 256 << 20
+
+
+@dataclass
+class SavedModel:
+    """What a model's ``state_dict`` held beside its weights and buffers."""
+
+    entries: dict[str, Any]  # by their keys in the state_dict of the whole model
+    keys: dict[str, Keys]  # by the name of the module
+    versions: dict[str, int] | None  # None if the checkpoint does not tell
+
+
+def readers(view: ModelView) -> Iterator[Coded]:
+    """The outermost modules whose loading code is handed a ``state_dict``."""
+    outer = None
+    for coded in view.coded:
+        if coded.reads_state and not (outer and outer.contains(coded)):
+            yield (outer := coded)
+
+
+def by_path(view: ModelView, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn entries by module and key into entries by their key in the whole model."""
+    return {
+        coded.path + key: value
+        for coded in view.coded
+        for key, value in entries.get(coded.name, {}).items()
+    }
+
+
+def state_for(
+    reader: Coded,
+    view: ModelView,
+    subtree: Subtree,
+    tensors: Mapping[str, Tensor],
+    saved: SavedModel,
+) -> dict[str, Any]:
+    """Rebuild the ``state_dict`` of ``reader`` around ``tensors``, as it was saved."""
+    path = reader.path
+    state: Any = OrderedDict(tensors)
+    state._metadata = metadata = OrderedDict(
+        (prefix[:-1], {"version": module._version})
+        for prefix, module in subtree.modules.items()
+    )
+    for coded in view.coded:
+        inside = reader.contains(coded)
+        if inside and saved.versions is not None and coded.base is nn.Module:
+            version = saved.versions.get(coded.name, 1)
+            metadata[coded.path[len(path) : -1]] = {"version": version}
+    for coded in view.coded:
+        keys, inside = saved.keys.get(coded.name), reader.contains(coded)
+        if keys is None or not (inside or coded.contains(reader)):
+            continue
+        moved = set()
+        for key, own in keys.renamed.items():
+            key, own = coded.path + key, coded.path + own
+            if key.startswith(path) and own.startswith(path):
+                moved.add(own)
+                if (tensor := tensors.get(own[len(path) :])) is not None:
+                    state[key[len(path) :]] = tensor
+        for own in (coded.path + key for key in keys.omitted):
+            if inside or own in moved:
+                state.pop(own[len(path) :], None)
+        for prefix, more in keys.metadata.items():
+            prefix = coded.path + (prefix and f"{prefix}.")
+            if prefix.startswith(path):
+                metadata.setdefault(prefix[len(path) : -1], {}).update(more)
+    state.update(
+        (key[len(path) :], value)
+        for key, value in saved.entries.items()
+        if key.startswith(path)
+    )
+    return state  # type: ignore[no-any-return]
+
+
+def call_load(reader: Coded, module: nn.Module, state: dict[str, Any]) -> list[str]:
+    """Give ``state`` to ``module``, and return the keys that it did not expect."""
+    if not reader.loads_itself:
+        result = nn.Module.load_state_dict(module, state, strict=False)
+    elif _takes_strict(module.load_state_dict):
+        result = module.load_state_dict(state, strict=False)
+    else:
+        result = module.load_state_dict(state)
+    return list(getattr(result, "unexpected_keys", ()))
+
+
+class OwnLoad:
+    """Calls a model's code in the order of ``load_state_dict``."""
+
+    def __init__(
+        self,
+        view: ModelView,
+        layout: Layout,
+        saved: SavedModel,
+        resized: Mapping[str, Tensor],
+    ) -> None:
+        self._view, self._layout = view, layout
+        self._saved, self._resized = saved, resized
+        self.unread = dict(saved.entries)  # what no loading code has taken
+        self.stopped: list[Coded] = []  # whose code needs whole weights
+        self._has_all_keys = all(
+            coded.name in saved.keys for coded in _outermost_editors(view)
+        )
+
+    def run(self) -> None:
+        enclosing: list[Coded] = []
+        done = None
+        for coded in self._view.coded:
+            if done and done.contains(coded):
+                continue
+            while enclosing and not enclosing[-1].contains(coded):
+                self._run_post_hooks(enclosing.pop())
+            if coded.reads_state and self._load(coded):
+                done = coded
+                continue
+            key = f"{coded.path}_extra_state"
+            if key in self.unread and coded.overrides("set_extra_state"):
+                coded.module.set_extra_state(self.unread.pop(key))
+            enclosing.append(coded)
+        while enclosing:
+            self._run_post_hooks(enclosing.pop())
+
+    def _load(self, reader: Coded) -> bool:
+        """Returns False if the code of a sharded module could not run to its end."""
+        if not self._has_all_keys:
+            self._learn_keys()
+        subtree, path = Subtree(reader.module, self._layout), reader.path
+        resized = {
+            key[len(path) :]: tensor
+            for key, tensor in self._resized.items()
+            if key.startswith(path)
+        }
+        tensors = _copies(subtree, resized) | resized
+        state = state_for(reader, self._view, subtree, tensors, self._saved)
+        slots = _slots(subtree)
+        load = partial(call_load, reader, reader.module, state)
+        unexpected = self._attempt(reader, subtree, load)
+        _put_back(slots)
+        if unexpected is None:
+            return False
+        left = {path + key for key in unexpected}
+        for key in [key for key in self.unread if key.startswith(path)]:
+            if key not in left:
+                del self.unread[key]
+        return True
+
+    def _learn_keys(self) -> None:
+        """Ask the live model how it lists its tensors, if the checkpoint is silent."""
+        live, saved = read_extras(self._view, self._layout), self._saved
+        saved.keys = live.keys | saved.keys
+        saved.entries = by_path(self._view, live.entries) | saved.entries
+        self._has_all_keys = True
+
+    def _run_post_hooks(self, coded: Coded) -> None:
+        if hooks := coded.post_hooks:
+            subtree = Subtree(coded.module, self._layout)
+            for hook in hooks:
+                call = partial(hook, coded.module, _IncompatibleKeys([], []))
+                self._attempt(coded, subtree, call)
+
+    def _attempt(self, coded: Coded, subtree: Subtree, code: Any) -> Any:
+        try:
+            return subtree.run(code, collectives=True)
+        except Exception as error:
+            # Code may also fail on the shape or the absence of a sharded weight.
+            if not (subtree.is_sharded or isinstance(error, NeedsWholeWeights)):
+                raise
+            self.stopped.append(coded)
+            return None
+
+
+def _outermost_editors(view: ModelView) -> Iterator[Coded]:
+    outer = None
+    for coded in view.coded:
+        if outer and outer.contains(coded):
+            continue
+        if coded.edits_state:
+            yield (outer := coded)
+        elif coded.overrides("_save_to_state_dict"):
+            yield coded
+
+
+def _takes_strict(method: Any) -> bool:
+    return any(
+        parameter.name == "strict" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(method).parameters.values()
+    )
+
+
+def _copies(subtree: Subtree, resized: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Loading code may keep what it is handed, or clear a weight before it reads."""
+    tensors = {
+        key: tensor
+        for key, tensor in subtree.tensors.items()
+        if key not in resized and not is_lazy(tensor)
+    }
+    is_large = sum(local_of(t).nbytes for t in tensors.values()) > _DEVICE_COPY_BYTES
+    made: dict[int, Tensor] = {}
+    for tensor in tensors.values():
+        if id(tensor) in subtree.partitioned:
+            made[id(tensor)] = tensor.detach()
+        elif id(tensor) not in made:
+            to_host = is_large and not isinstance(tensor, DTensor)
+            device = "cpu" if to_host else tensor.device
+            made[id(tensor)] = tensor.detach().to(device, copy=True)
+    return {key: made[id(tensor)] for key, tensor in tensors.items()}
+
+
+def _slots(subtree: Subtree) -> list[tuple[nn.Module, str, Tensor, Tensor]]:
+    """Each plain weight and buffer, with its module, its key and its memory."""
+    return [
+        (module, key, tensor, tensor.detach())
+        for module in subtree.modules.values()
+        for key, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
+        and type(tensor) in (Tensor, nn.Parameter, DTensor)
+        and tensor.layout is torch.strided
+        and id(tensor) not in subtree.partitioned
+    ]
+
+
+def _put_back(slots: list[tuple[nn.Module, str, Tensor, Tensor]]) -> None:
+    """Where loading code replaced a weight, move its value into the one it replaced.
+
+    The optimizer and the strategy refer to that one, and would not train the new one.
+    """
+    before = {id(tensor) for _, _, tensor, _ in slots}
+    for module, key, old, memory in slots:
+        if (new := module._buffers.get(key)) is not None:
+            module._buffers[key] = new.to(memory.device)
+        new = module._parameters.get(key)
+        if new is None or type(new) is not type(old):
+            continue
+        if new is old:
+            if storage_id(local_of(new)) == storage_id(local_of(memory)):
+                continue
+        elif id(new) in before:  # The code tied it to another.
+            continue
+        module._parameters[key] = old
+        if isinstance(old, DTensor):
+            old.copy_(new)
+            for hook in strategy_hooks(module._load_state_dict_post_hooks):
+                # FSDP2 took note of the new one.
+                hook(module, _IncompatibleKeys([], []))
+        elif (new.shape, new.dtype) == (memory.shape, memory.dtype):
+            old.data = memory.copy_(new)
+        else:
+            old.data = new.detach().to(memory.device)

@@ -1,0 +1,90 @@
+"""Says when a saved hyperparameter has replaced one that this launch set differently.
+
+The saved run's launch then counts as this one's. So the note comes again for as long
+as a launch asks for a value that it does not get.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from asyncckpt.errors import DamagedCheckpointError, some
+from asyncckpt.state.launch import Candidates, plain, scheduler_settings
+from asyncckpt.state.packing import Packed
+from asyncckpt.state.restore.context import Context
+
+# A scheduler sets these from other entries of the group, which are compared instead.
+_SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "betas": "max_momentum"}
+
+
+def saved_launch(name: str, packed: Packed) -> list[Candidates]:
+    if packed.details is msgspec.UNSET:
+        return []
+    try:
+        return msgspec.convert(packed.details, list[Candidates])
+    except msgspec.ValidationError:
+        raise DamagedCheckpointError(f"the settings of {name} are malformed") from None
+
+
+def compare_options(context: Context, name: str, theirs: list[Candidates]) -> None:
+    """Call this after the load. ``theirs`` has an entry for each live group."""
+    optimizer = context.job.optimizers[name].inner
+    launch, changed = context.job.launch.of_optimizer(optimizer), defaultdict(list)
+    groups = zip(optimizer.param_groups, launch, theirs, strict=False)
+    # DeepSpeed's schedulers take these from their own arguments, compared below.
+    objects = (member.obj for member in context.job.objects.values())
+    is_dictated = any(hasattr(obj, "last_batch_iteration") for obj in objects)
+    for index, (group, ours, launched) in enumerate(groups):
+        loaded = {
+            key: plain(group.get(key))
+            for key in ours
+            if not (key in _SCHEDULED and (is_dictated or _SCHEDULED[key] in ours))
+        }
+        for key, asked, value in _replaced(ours, loaded, launched):
+            changed[key, repr(asked), repr(value)].append(index)
+    for (key, asked, value), numbers in changed.items():
+        remedy = "set it in the optimizer's param_groups after load"
+        if key == "initial_lr":
+            key = "lr"
+            remedy = (
+                "set lr and initial_lr in the optimizer's param_groups, and base_lrs "
+                "in the scheduler, after load"
+            )
+        where = f"group {some(numbers)} of {name}" if len(launch) > 1 else name
+        context.notes.append(_note(key, asked, where, value, remedy))
+
+
+def compare_scheduler(context: Context, name: str, theirs: list[Candidates]) -> None:
+    """Call this after the load."""
+    scheduler = context.job.objects[name].obj
+    loaded = scheduler_settings(scheduler)
+    for ours in context.job.launch.of_scheduler(scheduler):
+        for key, asked, value in _replaced(ours, loaded, theirs[0] if theirs else {}):
+            remedy = f"set the scheduler's {key} again after load"
+            context.notes.append(_note(key, repr(asked), name, repr(value), remedy))
+
+
+def _replaced(
+    ours: Candidates, loaded: Mapping[str, Any], theirs: Candidates
+) -> Iterator[tuple[str, Any, Any]]:
+    for key, value in loaded.items():
+        launched = theirs.get(key, [value])
+        asked = ours.get(key)
+        if (
+            asked
+            and value is not None
+            and all(a not in (value, *launched) for a in asked)
+        ):
+            ours[key] = launched
+            yield key, asked[0], value
+
+
+def _note(key: str, asked: str, where: str, value: str, remedy: str) -> str:
+    return (
+        f"This launch set {key}={asked} for {where}, and the checkpoint's {value} "
+        f"replaced it. To keep {asked}, {remedy}."
+    )

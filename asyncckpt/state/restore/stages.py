@@ -1,0 +1,54 @@
+"""Refuses an object whose ranks saved different parts of a model, in another split.
+
+Such an object often loads with ``strict=False``, and would skip layers in silence.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from asyncckpt.errors import some
+from asyncckpt.state.held import HeldWeights
+from asyncckpt.state.packing import Packed
+from asyncckpt.state.restore.context import Context, tensors_in
+
+
+def fits_ranks(context: Context, name: str, obj: Any, packed: Packed) -> bool:
+    """Whether the state for this rank has all that ``obj`` holds here."""
+    manifest = context.saved.manifest
+    given = {tensor.name for tensor in packed.tensors}
+    stored = filter(None, map(context.find, given))
+    differs = any(
+        tensor.kind == "weight" and context.saved.is_bound_to_ranks(tensor)
+        for tensor in stored
+    )
+    if differs and not context.same_ranks:
+        context.refuse_recut(f"the weights in {name}")
+        return False
+    held = HeldWeights(obj)
+    if not (given and (manifest.world_size > 1 or held.storages)):
+        return True
+    try:
+        live = tensors_in(obj.state_dict(), name)
+    except Exception:  # An object need not have any state before its first step.
+        return True
+    lacking = [key for key in live if key not in given]
+    weights = [key for key in lacking if live[key] in held]
+    if (differs and weights) or (lacking and _elsewhere(context, lacking)):
+        context.refuse_recut(some(weights or lacking, 4))
+        return False
+    if weights:
+        context.notes.append(
+            f"The checkpoint has no {some(weights, 4)}, so {name} was given its state "
+            "without them."
+        )
+    return True
+
+
+def _elsewhere(context: Context, names: list[str]) -> bool:
+    """Whether another saved rank has one of ``names``."""
+    saved = context.saved
+    return any(
+        not saved.own(rank).keys().isdisjoint(names)
+        for rank in range(saved.manifest.world_size)
+    )
