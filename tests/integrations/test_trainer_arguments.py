@@ -332,16 +332,6 @@ def test_uploads_of_checkpoint_folders_and_trials_are_refused(tmp_path, monkeypa
         trainer.train()
 
 
-def test_a_bypassed_method_of_a_subclass_is_named(tmp_path, caplog):
-    class Extra(Trainer):
-        def _save_optimizer_and_scheduler(self, output_dir):
-            pytest.fail("it is not bypassed")
-
-    given = {"train_dataset": samples(4)}
-    make_trainer(tmp_path, trainer_class=Extra, given=given, max_steps=1).train()
-    assert "Extra._save_optimizer_and_scheduler" in caplog.text
-
-
 def test_the_mixin_must_come_first():
     with pytest.raises(UsageError, match="Put it first"):
         type("Mine", (Trainer, AsyncCheckpointMixin), {})

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-import os
+import logging
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME
-
-from asyncckpt.checkpointer import AsyncCheckpointer
 from asyncckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     MismatchError,
 )
 from asyncckpt.format.best import Best
+from asyncckpt.integrations.transformers import trl_state
+from asyncckpt.integrations.transformers.folders import (
+    Folders,
+    StepFiles,
+    is_trainers_own,
+)
+from asyncckpt.integrations.transformers.handle import Handle
 from asyncckpt.integrations.transformers.progress import BestSave, Progress
 from asyncckpt.load.checkpoint import Checkpoint, open_checkpoint
+from asyncckpt.load.reader import Reader
 from asyncckpt.log import logger
 from asyncckpt.state.sources import Exactly
 from asyncckpt.storage import Location
 
 
-def is_trainers_own(path: str | os.PathLike[str]) -> bool:
-    """Whether this is a ``checkpoint-N`` folder that the plain ``Trainer`` wrote."""
-    return os.path.isfile(os.path.join(path, TRAINER_STATE_NAME))
+@dataclass
+class Found:
+    """A checkpoint whose trainer state is loaded, and whose files are put back."""
+
+    checkpoint: Checkpoint
+    progress: Progress
+    files: Path
+    components: list[str]
 
 
 class Checkpoints:
@@ -34,6 +49,8 @@ class Checkpoints:
         self._trainer, self._options = trainer, options
         self._location = Location.parse(path)
         self.progress = Progress(trainer)
+        self.folders = Folders(trainer)
+        self.files: StepFiles | None = None  # of the latest save
         self.has_schedule = bool(
             options.get("every") or options.get("preemption_signals")
         )
@@ -44,7 +61,7 @@ class Checkpoints:
         self.progress = Progress(self._trainer)
         self.checkpointer = self._handle(self._objects())
 
-    def save(self, *, if_due: bool = False) -> bool:
+    def save(self, files: StepFiles) -> None:
         state, progress = self._trainer.state, self.progress
         step, before = state.global_step, progress.best
         metadata = {
@@ -62,31 +79,56 @@ class Checkpoints:
         elif before:
             progress.best = BestSave(before.step, before.saves_since + 1)
         handle = self._handle(self._objects(), **self._retention())
-        pending = (handle.maybe_save if if_due else handle.save)(
-            step, metadata=metadata
-        )
-        if pending is None:
-            progress.best = before
-        elif is_best:
-            progress.pending_best = pending
-        return pending is not None
-
-    def load(self, which: str | None) -> Checkpoint:
-        """Load the checkpoint at ``which``, or the run's newest sound one."""
+        earlier, progress.ran_overrides = self.files, True
         try:
-            loaded = self._handle(self._objects(whole=True)).load(which)
+            pending = handle.with_files(late_files=files).save(step, metadata=metadata)
+        finally:  # a save that raises an earlier one's error has begun all the same
+            self.files, progress.ran_overrides = files, False
+        if is_best:
+            progress.pending_best = pending
+        if earlier and earlier.path != files.path:
+            self._tidy(earlier)
+
+    def close(self) -> None:
+        """Tidy ``output_dir``, once no save is in flight."""
+        files, self.files = self.files, None
+        if files:
+            self._tidy(files)
+
+    def peek(self, which: str | None) -> Found:
+        """Load the trainer's state and files alone, which takes no model."""
+        progress = Progress(self._trainer)
+        with _unlogged():
+            return self._load({"trainer": progress}, which, only=["trainer"])
+
+    def load_weights_early(self, which: str | None) -> None:
+        """Load what fits the bare model. The full load reports on the rest."""
+        handle = self._handle({"model": self._trainer.model})
+        with _unlogged():
+            handle.load(which, only=["model"], strict=False)
+
+    def load(self, which: str | None, peeked: Found) -> Found:
+        """Load the checkpoint at ``which``, or the run's newest sound one."""
+        objects, reference = self._objects(whole=True), trl_state.REFERENCE
+        if reference in objects and reference not in peeked.components:
+            del objects[reference]
+            self.warn(
+                "%s holds no reference model, so the one that sync_ref_model updates "
+                "starts afresh.",
+                peeked.checkpoint.path,
+            )
+        try:
+            return self._load(objects, which, peeked)
         except MismatchError:
             if not self._trainer.args.save_only_model:
                 raise
-            loaded = self.checkpointer.load(which)
-            self._warn(
-                "%s was saved with save_only_model, so the optimizer and the "
-                "learning-rate schedule start afresh.",
-                which or self._location,
-            )
-        if loaded is None:
-            raise CheckpointNotFoundError(f"{self._location} has no checkpoint left.")
-        return loaded
+        found = self._load(self._objects(), which, peeked)
+        self.warn(
+            "%s was saved with save_only_model, so the optimizer and the "
+            "learning-rate schedule start afresh.",
+            which or self._location,
+        )
+        return found
 
     def find_best(self, loaded: Checkpoint, recorded: str | None) -> str | None:
         """Where the loaded run's best checkpoint is now. The run may have moved."""
@@ -102,7 +144,7 @@ class Checkpoints:
         for place in map(str, places):
             if self.exists(place):
                 return place
-        self._warn("The best checkpoint, %s, is gone. It is ignored.", recorded)
+        self.warn("The best checkpoint, %s, is gone. It is ignored.", recorded)
         self.progress.best = None
         return None
 
@@ -115,12 +157,43 @@ class Checkpoints:
             pass
         return True
 
-    def open(self, path: str | None) -> Checkpoint:
+    def open(self, path: str | None, step: int | None = None) -> Checkpoint:
         own = self._location
         location = own if path is None else Location.parse(path)
         alike = own.shares_options_with(location)
         options = self._options.get("storage_options") if alike else None
-        return open_checkpoint(str(location), storage_options=options)
+        return open_checkpoint(str(location), step, storage_options=options)
+
+    def warn(self, message: str, *args: object) -> None:
+        if self._trainer.is_world_process_zero():
+            logger.warning(message, *args)
+
+    def _load(
+        self,
+        objects: dict[str, Any],
+        which: str | None,
+        peeked: Found | None = None,
+        only: list[str] | None = None,
+    ) -> Found:
+        taken: list[tuple[Path, list[str]]] = []
+
+        def take(reader: Reader) -> None:
+            manifest = reader.manifest
+            if peeked and peeked.checkpoint._origin.saved_as == manifest.folder:
+                files = peeked.files
+            else:
+                files = self.folders.restore(reader)
+            taken.append((files, list(manifest.components)))
+
+        handle = self._handle(objects).with_files(take_files=take)
+        loaded = handle.load(which, only=only)
+        if loaded is None:
+            raise CheckpointNotFoundError(f"{self._location} has no checkpoint left.")
+        return Found(loaded, objects["trainer"], *taken[-1])
+
+    def _tidy(self, files: StepFiles) -> None:
+        files.close()
+        self.folders.rotate()
 
     def _objects(self, *, whole: bool = False) -> dict[str, Any]:
         trainer = self._trainer
@@ -130,6 +203,7 @@ class Checkpoints:
         objects["optimizer"] = trainer.optimizer
         objects["scheduler"] = trainer.lr_scheduler
         objects["scaler"] = trainer.accelerator.scaler
+        objects[trl_state.REFERENCE] = trl_state.synced_reference(trainer)
         for index, obj in enumerate(trainer.accelerator._custom_objects):
             objects[f"object_{index}" if index else "object"] = obj
         return {name: obj for name, obj in objects.items() if obj is not None}
@@ -149,10 +223,27 @@ class Checkpoints:
             "keep_best": best and Best(best.mark, "max"),
         }
 
-    def _handle(self, objects: dict[str, Any], **retention: Any) -> AsyncCheckpointer:
-        path = str(self._location)
-        return AsyncCheckpointer(objects, path, **self._options, **retention)
+    def _handle(self, objects: dict[str, Any], **retention: Any) -> Handle:
+        options = self._options | retention
+        return Handle(
+            objects, str(self._location), before_waiting=self._hurry, **options
+        )
 
-    def _warn(self, message: str, *args: object) -> None:
-        if self._trainer.is_world_process_zero():
-            logger.warning(message, *args)
+    def _hurry(self) -> None:
+        if self.files:
+            self.files.hurry()
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Drop the log lines of a partial load, which the full load repeats."""
+    thread = threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.getMessage().startswith("Still")
+
+    logger.addFilter(is_anothers)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_anothers)

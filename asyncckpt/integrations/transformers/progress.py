@@ -13,6 +13,7 @@ from msgspec import Struct
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
+from asyncckpt.integrations.transformers import trl_state
 from asyncckpt.integrations.transformers.epochs import Position
 from asyncckpt.run.pending import PendingSave
 
@@ -40,6 +41,8 @@ class Progress:
         self.position: Position | None = None
         self.best: BestSave | None = None
         self.pending_best: PendingSave | None = None
+        self.ran_overrides = False  # whether the trainer's save methods were called
+        self.generation: dict[str, Any] | None = None  # as loaded
         self._loaded: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,6 +53,8 @@ class Progress:
             "position": msgspec.to_builtins(self.position),
             "best": msgspec.to_builtins(self.best),
             "flos": trainer.current_flos,  # adding them up would take a collective
+            "ran_overrides": self.ran_overrides,
+            "generation": trl_state.generation_state(trainer),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -57,6 +62,8 @@ class Progress:
         self.position = msgspec.convert(state["position"], Position | None)
         self.best = msgspec.convert(state["best"], BestSave | None)
         self._trainer.current_flos = float(state["flos"])
+        self.ran_overrides = bool(state.get("ran_overrides"))
+        self.generation = state.get("generation")
 
     def loaded_state(self) -> dict[str, Any]:
         """What ``trainer_state.json`` would hold. This is a collective."""
@@ -80,9 +87,8 @@ class Progress:
         callbacks = [*trainer.callback_handler.callbacks, trainer.control]
         stateful = [each for each in callbacks if isinstance(each, ExportableState)]
         state = trainer.state
-        state.stateful_callbacks = TrainerState(
-            stateful_callbacks=stateful
-        ).stateful_callbacks
+        current = TrainerState(stateful_callbacks=stateful).stateful_callbacks
+        state.stateful_callbacks.update(current)  # a subclass may have entries there
         text = json.dumps({f.name: getattr(state, f.name) for f in fields(state)})
         # A tensor, since the log has no bound. Padded, since a new size is a new plan.
         size = max(1 << len(text).bit_length(), _LEAST_BYTES)

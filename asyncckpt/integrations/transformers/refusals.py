@@ -12,7 +12,7 @@ from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from asyncckpt.errors import MissingDependencyError, UsageError, some
-from asyncckpt.log import logger
+from asyncckpt.integrations.transformers.overrides import LOAD_METHODS, SAVE_METHODS
 from asyncckpt.storage import Location
 
 _OPTIONS = (
@@ -32,18 +32,11 @@ _OVERRIDDEN = (
     "_prepare_for_training",
     "_run_epoch",
     "get_resumed_dataloader",
-    "_load_rng_state",
     "_maybe_log_save_evaluate",
-    "_save_checkpoint",
     "_finalize_training",
     "_load_best_model",
-)
-_BYPASSED = (
-    "_save_checkpoint",
-    "_save_optimizer_and_scheduler",
-    "_save_rng_state",
-    "_load_from_checkpoint",
-    "_load_optimizer_and_scheduler",
+    *SAVE_METHODS,
+    *LOAD_METHODS,
 )
 _TRUE = ("1", "on", "yes", "true")
 # Callbacks that upload a `checkpoint-N` folder: the switch, its default, its values.
@@ -119,7 +112,7 @@ def check_arguments(args: Any, path: str) -> None:
         )
 
 
-def check_training(trainer: Any, mixin: type, trial: object) -> None:
+def check_training(trainer: Any, trial: object) -> None:
     if trainer.args.save_strategy == "no":
         return
     if trial is not None:
@@ -132,34 +125,9 @@ def check_training(trainer: Any, mixin: type, trial: object) -> None:
     for name, (switch, default, values) in _UPLOADERS.items():
         if name in names and os.environ.get(switch, default).lower() in values:
             raise UsageError(
-                f"{name} would upload checkpoint-N folders, which are not written. Set "
+                f"{name} would upload checkpoint-N folders, which hold no model. Set "
                 f"{switch}=false, and upload from checkpoint_options['on_commit']."
             )
-    bypassed = [
-        f"{cls.__name__}.{name}"
-        for name in _BYPASSED
-        for cls in overriders(trainer, mixin, name)
-        if name != "_save_checkpoint" or _does_more_at_a_save(trainer, mixin, cls)
-    ]
-    if bypassed and trainer.is_world_process_zero():
-        logger.warning(
-            "Background checkpoints do not call %s. Give any state that it handles to "
-            "trainer.accelerator.register_for_checkpointing.",
-            some(bypassed),
-        )
-
-
-def overriders(trainer: Any, mixin: type, name: str) -> list[type]:
-    """The trainer's classes that have their own version of a method of ``Trainer``."""
-    classes = type(trainer).__mro__
-    return [c for c in classes if name in vars(c) and c not in (mixin, Trainer)]
-
-
-def _does_more_at_a_save(trainer: Any, mixin: type, cls: type) -> bool:
-    classes, module = type(trainer).__mro__, cls.__module__
-    is_called = classes.index(cls) < classes.index(mixin)
-    # TRL's, but for the asynchronous ones, only write a model card.
-    return not (is_called or (module.startswith("trl.") and "async" not in module))
 
 
 def _is_pushed(path: str, output_dir: str) -> bool:

@@ -1,0 +1,231 @@
+"""The ``checkpoint-N`` folders in which subclasses and callbacks keep files.
+
+Their code names ``output_dir/checkpoint-N`` itself, so the files are written and left
+there, as under ``Trainer``. A checkpoint holds copies, and a resume puts those back.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from asyncckpt.errors import StorageError, some
+from asyncckpt.load.attachments import fetch_attachments
+from asyncckpt.load.reader import Reader
+from asyncckpt.log import logger
+from asyncckpt.save.late_files import Listing
+
+_NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-([0-9]+)")
+# Only a folder with this file is ever deleted.
+_MARKER = "_asyncckpt.txt"
+_MARKER_TEXT = (
+    "This folder holds only what a Trainer subclass or a callback wrote at this step.\n"
+    "The checkpoint itself, with a copy of these files, is in checkpoint_path.\n"
+)
+
+
+def is_trainers_own(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a ``checkpoint-N`` folder that the plain ``Trainer`` wrote."""
+    return os.path.isfile(os.path.join(path, TRAINER_STATE_NAME))
+
+
+def folder_name(step: int) -> str:
+    return f"{PREFIX_CHECKPOINT_DIR}-{step}"
+
+
+class StepFiles:
+    """One save's folder. The background stores its files once it is sealed."""
+
+    def __init__(self, folders: Folders, step: int, seconds: float) -> None:
+        self.path = folders.path_of(step)
+        self.failure: OSError | None = None
+        self._folders, self._seconds = folders, seconds
+        self._sealed = threading.Event()
+        self._deadline: float | None = None
+        self._stored: Listing | None = None
+
+    def seal(self) -> None:
+        self._sealed.set()
+
+    def hurry(self) -> None:
+        """Let the commit go ahead, since this rank is about to wait for it."""
+        if not self._sealed.is_set():
+            self._deadline = 0.0
+            self.seal()
+
+    def wait(self, seconds: float) -> bool:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._seconds
+        is_sealed = self._sealed.wait(seconds)
+        if self.failure:
+            raise StorageError(
+                f"The trainer could not write its own files in {self.path}: "
+                f"{self.failure}. The checkpoint would lack them, so it was dropped."
+            )
+        return is_sealed
+
+    def is_urgent(self) -> bool:
+        return self._deadline is not None and time.monotonic() > self._deadline
+
+    def listing(self) -> Listing:
+        self._stored = self.written() if self._folders.is_keeper else {}
+        return self._stored
+
+    def written(self) -> Listing:
+        """The folder's files, but for those of an old checkpoint in the same place."""
+        old = self._folders.old.get(self.path, {})
+        found = _listing(self.path).items()
+        return {path: version for path, version in found if old.get(path) != version}
+
+    @contextmanager
+    def copies(self, paths: list[str]) -> Iterator[str]:
+        with self._folders.scratch() as scratch:
+            for path in paths:
+                (scratch / path).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # the program has removed it
+                    shutil.copyfile(self.path / path, scratch / path)
+            yield str(scratch)
+
+    def close(self) -> None:
+        """Once the save is over: remove the folder if empty, and name what it lacks."""
+        if not self._folders.is_keeper:
+            return
+        with suppress(OSError):
+            self.path.rmdir()
+        if self._stored is None:  # the save failed
+            return
+        if self._stored:
+            _mark(self.path)
+        late = [p for p, v in self.written().items() if self._stored.get(p) != v]
+        if lost := late + _unstorable(self.path):
+            self._folders.warn_once(
+                "The checkpoint has no copy of %s in %s. It takes the plain files that "
+                "are written until the last on_save returns or waits for the commit.",
+                some(lost),
+                self.path,
+            )
+
+
+class Folders:
+    """The folders in one ``output_dir``, during one call of ``train``."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._root = Path(os.path.abspath(trainer.args.output_dir))
+        self._warned = False
+        # Of the ranks that see the same folders, the one that reads and tidies them.
+        self.is_keeper: bool = trainer.is_local_process_zero()
+        self.old = {
+            path: _listing(path)
+            for path in self._by_step().values()
+            if self.is_keeper and is_trainers_own(path)
+        }
+
+    def choose_keepers(self) -> None:
+        """Add ranks that have an ``output_dir`` of their own. This is a collective."""
+        place = socket.gethostname(), os.path.realpath(self._root)
+        if self._trainer.args.world_size > 1:
+            first = gather_object([place]).index(place)
+            self.is_keeper |= first == self._trainer.args.process_index
+
+    def path_of(self, step: int) -> Path:
+        return self._root / folder_name(step)
+
+    def step_of(self, path: str) -> int | None:
+        """The step, if ``path`` is one of these folders."""
+        match = _NAME.fullmatch(os.path.basename(path))
+        step = int(match[1]) if match else None
+        is_ours = step is not None and os.path.realpath(self.path_of(step)) == path
+        return step if is_ours else None
+
+    def last_of_trainer(self) -> str | None:
+        own = {s: path for s, path in self._by_step().items() if is_trainers_own(path)}
+        return str(own[max(own)]) if own else None
+
+    def restore(self, reader: Reader) -> Path:
+        """Put a checkpoint's files back, checked. Return the folder that has them."""
+        folder = self.path_of(reader.manifest.step)
+        if is_trainers_own(folder):  # which must not change
+            folder = self._root / "_async-files" / folder.name
+        if self.is_keeper and reader.manifest.attachments:
+            with self.scratch() as scratch:
+                rank = self._trainer.args.process_index
+                fetch_attachments(reader, rank, str(scratch))
+                for path in _listing(scratch):
+                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(scratch / path, folder / path)
+            _mark(folder)
+        return folder
+
+    def rotate(self) -> None:
+        """Delete the folders beyond ``save_total_limit``, but for the best."""
+        limit = self._trainer.args.save_total_limit or 0
+        if limit < 1 or not self.is_keeper:
+            return
+        marked = []
+        for step, path in self._by_step().items():
+            with suppress(OSError):  # not ours, or another node has deleted it
+                marked.append(((path / _MARKER).stat().st_mtime_ns, step, path))
+        for _, step, path in sorted(marked)[:-limit]:
+            state = self._trainer.state
+            is_needed = step in (state.best_global_step, state.global_step)
+            if not (is_needed or is_trainers_own(path)):
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the same disk. The next use clears what a kill leaves."""
+        path = self._root / f"_async-scratch-{self._trainer.args.process_index}"
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir(parents=True)
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def warn_once(self, message: str, *args: object) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(message, *args)
+
+    def _by_step(self) -> dict[int, Path]:
+        found = ((_NAME.fullmatch(path.name), path) for path in self._root.glob("*"))
+        return {int(match[1]): path for match, path in found if match}
+
+
+def _listing(folder: Path) -> Listing:
+    listing = {}
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            if path.is_file() and path != folder / _MARKER:
+                stat = path.stat()
+                version = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}"
+                listing[path.relative_to(folder).as_posix()] = version
+    return listing
+
+
+def _unstorable(folder: Path) -> list[str]:
+    """Links to folders, broken links and special files."""
+    return [
+        path.relative_to(folder).as_posix()
+        for path in folder.rglob("*")
+        if not path.is_file() and (path.is_symlink() or not path.is_dir())
+    ]
+
+
+def _mark(folder: Path) -> None:
+    if not is_trainers_own(folder):
+        with suppress(OSError):
+            (folder / _MARKER).write_text(_MARKER_TEXT)
