@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from msgspec import Raw
 from torch import Tensor
 
 from asyncckpt.cli.output import shape_text
+from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
-from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.load import stream
 from asyncckpt.load.reader import Reader
 from asyncckpt.load.verify import Progress
 
 _ELEMENTS_AT_ONCE = 1 << 20  # in double precision, several times over
+_Key = tuple[str, int]  # a tensor's name, and the rank that stored it apart
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Difference:
     changed: int | None = None  # elements
     max_abs: float | None = None
     relative: float | None = None  # the difference's norm over the first tensor's
+    rank: int | None = None  # unless it is in what ranks share, or in rank 0's own
 
 
 def compare(
@@ -38,41 +43,86 @@ def compare(
     progress: Progress | None,
 ) -> tuple[int, list[Difference]]:
     """How many tensors and objects were compared, and those that are not equal."""
-    ones, others = first.saved.tensors, second.saved.tensors
-    names = list(filter(is_selected, ones | others))
-    found: dict[str, Difference] = {}
-    pairs: dict[
-        tuple[TensorInfo, TensorInfo], list[str]
-    ] = {}  # tied ones are read once
-    for name in names:
-        if difference := _unlike(name, first, second):
-            found[name] = difference
-        else:
-            pairs.setdefault((ones[name], others[name]), []).append(name)
+    for reader in (first, second):
+        with reader.naming_damage():
+            reader.fetch_indexes(range(reader.manifest.world_size))
+    found: dict[_Key, Difference | None] = {}
+    pairs: dict[tuple[TensorInfo, TensorInfo], list[_Key]] = {}  # ties are read once
+    for (name, rank), one, other in _side_by_side(first, second):
+        if is_selected(name):
+            found[name, rank] = _unlike(name, one, other, first, second)
+            if one and other and not found[name, rank]:
+                pairs.setdefault((one, other), []).append((name, rank))
     tallies = _tally(first, second, list(pairs), progress)
     for (pair, tied), tally in zip(pairs.items(), tallies, strict=True):
         if tally.changed or pair[0].dtype != pair[1].dtype:
-            found |= {name: tally.difference(name, *pair) for name in tied}
+            found |= {key: tally.difference(key[0], *pair) for key in tied}
     objects = first.manifest.components | second.manifest.components
     chosen = list(filter(is_selected, objects))
     states = filter(None, (_compare_state(name, first, second) for name in chosen))
-    in_order = [found[name] for name in names if name in found]
-    return len(names) + len(chosen), [*in_order, *states]
+    tensors = [replace(d, rank=rank or None) for (_, rank), d in found.items() if d]
+    return len({name for name, _ in found}) + len(chosen), [*tensors, *states]
 
 
-def _unlike(name: str, first: Reader, second: Reader) -> Difference | None:
+def _side_by_side(
+    first: Reader, second: Reader
+) -> Iterator[tuple[_Key, TensorInfo | None, TensorInfo | None]]:
+    """The manifests' tensors, and then those that each further rank stored apart."""
+    ones, others = first.saved.tensors, second.saved.tensors
+    for name in ones | others:
+        yield (name, 0), ones.get(name), others.get(name)
+    same_world = _have_same_ranks(first, second)
+    for rank in range(1, max(first.manifest.world_size, second.manifest.world_size)):
+        own, other_own = (
+            reader.saved.own(rank) if rank < reader.manifest.world_size else {}
+            for reader in (first, second)
+        )
+        for name in own | other_own:
+            one, other = own.get(name), other_own.get(name)
+            if one and other and same_world:
+                if _varies(name, first) or _varies(name, second):
+                    yield (name, rank), one, other
+            elif (one and name not in ones) or (other and name not in others):
+                yield (name, rank), one, other
+
+
+def _have_same_ranks(first: Reader, second: Reader) -> bool:
+    return first.manifest.world_size == second.manifest.world_size
+
+
+def _varies(name: str, reader: Reader) -> bool:
+    components = reader.manifest.components
+    component = component_of(name, components)
+    return component is None or components[component].differs_by_rank
+
+
+def _unlike(
+    name: str,
+    one: TensorInfo | None,
+    other: TensorInfo | None,
+    first: Reader,
+    second: Reader,
+) -> Difference | None:
     """Why the two cannot be laid side by side."""
-    one, other = first.saved.tensors.get(name), second.saved.tensors.get(name)
     if one is None or other is None:
         return _one_sided(name, is_added=one is None)
     if one.shape != other.shape:
         shapes = f"{shape_text(one.shape)} to {shape_text(other.shape)}"
         return Difference(name, "shape", f"shape {shapes}")
-    if first.saved.is_bound_to_ranks(one) or second.saved.is_bound_to_ranks(other):
-        return Difference(name, "per-rank", "stored per rank: not compared")
+    by_rank = (
+        one.rule is None and other.rule is None and _have_same_ranks(first, second)
+    )
+    if not by_rank and (
+        first.saved.is_bound_to_ranks(one) or second.saved.is_bound_to_ranks(other)
+    ):
+        return _not_compared(name)
     if one.dtype != other.dtype and not {one.dtype, other.dtype} <= {*SAFETENSORS_NAME}:
         return Difference(name, "dtype", f"{one.dtype} to {other.dtype}")
     return None
+
+
+def _not_compared(name: str) -> Difference:
+    return Difference(name, "per-rank", "stored per rank: not compared")
 
 
 def _one_sided(name: str, *, is_added: bool) -> Difference:
@@ -82,16 +132,29 @@ def _one_sided(name: str, *, is_added: bool) -> Difference:
 
 
 def _compare_state(name: str, first: Reader, second: Reader) -> Difference | None:
-    """An object's Python values, as rank 0 stored them."""
-    states = []
-    for reader in (first, second):
-        if name not in reader.manifest.components:
-            return _one_sided(name, is_added=reader is first)
-        with reader.naming_damage():
-            states.append(bytes(reader.index(0).values.get(name, b"")))
-    return (
-        None if states[0] == states[1] else Difference(name, "state", "Python values")
-    )
+    """An object's Python values: each rank's, or in another world size rank 0's."""
+    components = [reader.manifest.components.get(name) for reader in (first, second)]
+    if None in components:
+        return _one_sided(name, is_added=components[0] is None)
+    same_world = _have_same_ranks(first, second)
+    for rank in range(first.manifest.world_size if same_world else 1):
+        one, other = (_values(reader, name, rank) for reader in (first, second))
+        # A model's details give its tensors their meaning. 0.1.0 stored none.
+        details = [each.pop("details", None) for each in (one, other)]
+        is_model = all(c and c.kind == "model" for c in components)
+        if one != other or (is_model and None not in details and len(set(details)) > 1):
+            return Difference(name, "state", "Python values", rank=rank or None)
+    if not same_world and any(
+        c and c.kind == "object" and c.differs_by_rank for c in components
+    ):
+        return _not_compared(name)
+    return None
+
+
+def _values(reader: Reader, name: str, rank: int) -> dict[str, Any]:
+    with reader.naming_damage():
+        packed = reader.index(rank).values.get(name, b"{}")
+        return {k: bytes(v) for k, v in values.parse(packed, dict[str, Raw]).items()}
 
 
 @dataclass

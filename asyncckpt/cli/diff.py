@@ -127,4 +127,5 @@ def _as_json(difference: Difference) -> dict[str, Any]:
 def _row(difference: Difference) -> list[Any]:
     figures = (difference.max_abs, difference.relative)
     texts = (None if figure is None else f"{figure:.2e}" for figure in figures)
-    return [difference.name, difference.detail, *texts]
+    where = f", on rank {difference.rank}" if difference.rank else ""
+    return [difference.name, difference.detail + where, *texts]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -183,7 +184,11 @@ class _Encoder:
         payload = self.node(codec.encode(value), path, depth)
         if codec.tag in ("set", "frozenset"):  # in an order that all processes agree on
             payload = sorted(payload, key=repr)
-        return {"$": codec.tag, "v": payload}
+        node = {"$": codec.tag, "v": payload}
+        # A module's state_dict keeps the version of each submodule in this attribute.
+        if cls is OrderedDict and (versions := vars(value).get("_metadata")):
+            node["metadata"] = self.node(dict(versions), (*path, "_metadata"), depth)
+        return node
 
     def _count(
         self, path: tuple[object, ...], nbytes: int, containers: int, items: int
@@ -269,7 +274,10 @@ class _Decoder:
         payload = self.value(payload, depth)
         if tag.startswith("user:"):
             return self._users(tag.removeprefix("user:"), payload)
-        return builtin_decoder(tag)(payload)
+        value = builtin_decoder(tag)(payload)
+        if "metadata" in node:
+            value._metadata = OrderedDict(self.value(node["metadata"], depth))
+        return value
 
     def _users(self, name: str, payload: Any) -> Any:
         if name not in _codec_types:

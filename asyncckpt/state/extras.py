@@ -141,7 +141,7 @@ def _stands_for(value: object, tensor: Tensor) -> bool:
     """Whether ``value`` is ``tensor``, or a copy of another type or device."""
     if value is tensor or ((view := _view_of(value)) and view == _view_of(tensor)):
         return True
-    if not view or is_lazy(tensor) or not isinstance(value, Tensor):
+    if not (view and isinstance(value, Tensor)) or is_lazy(tensor) or is_lazy(value):
         return False
     value, tensor = local_of(value), local_of(tensor).detach()
     return value.shape == tensor.shape and torch.equal(tensor.to(value), value)
@@ -149,8 +149,10 @@ def _stands_for(value: object, tensor: Tensor) -> bool:
 
 def _view_of(value: object) -> tuple[object, ...] | None:
     """Something that is equal for two views of the very same elements."""
-    if not isinstance(value, Tensor) or is_lazy(value):
+    if not isinstance(value, Tensor):
         return None
+    if is_lazy(value):
+        return (id(value),)
     local = value._local_tensor if isinstance(value, DTensor) else value
     if local.layout is not torch.strided or local.is_nested:
         return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch.nn.parameter import is_lazy
+
 from asyncckpt.errors import UsageError
 from asyncckpt.state import zero
 from asyncckpt.state.data import Positions
@@ -108,7 +110,8 @@ class Job:
                     where = f"A parameter of {name}"
                     param = place(slot.key, where, layout.unproven, layout)
                     layout.params[id(slot.key)] = param
-                holder = Holder([(param, 0)], slot.key)
+                like = param.data if is_lazy(slot.key) else slot.key
+                holder = Holder([(param, 0)], like)
             view.holders.append(holder)
             for param, _ in holder.members:
                 if not param.name:

@@ -107,9 +107,9 @@ def ended(pending):
 
 
 @contextmanager
-def logged():
+def logged(level=logging.NOTSET):
     """The library's log lines, in any process."""
-    lines, handler = [], logging.Handler()
+    lines, handler = [], logging.Handler(level)
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("asyncckpt").addHandler(handler)
     try:

@@ -11,6 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from asyncckpt.errors import MismatchError
 from asyncckpt.state.data.schema import NO_CARRY, Carry, Workers
-from asyncckpt.state.data.workers import Recorder, Report
+from asyncckpt.state.data.workers import Recorder, Report, warn_of_state_in_workers
 
 # Where torchdata keeps the states of the user's own dataset and sampler.
 _USER_STATES = (
@@ -27,6 +28,7 @@ _USER_STATES = (
     "sampler_state",
     "_index_sampler_state",
 )
+_NOTED_INDICES = 16
 _REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -40,13 +42,21 @@ def is_torchdata(loader: Any) -> bool:
     return _torchdata(loader) is not None
 
 
+def needs_native(loader: Any) -> bool:
+    """Say whether only torchdata can bring its dataset to the saved state."""
+    return is_torchdata(loader) and (
+        isinstance(loader.dataset, IterableDataset)
+        or (loader.num_workers > 0 and hasattr(loader.dataset, "state_dict"))
+    )
+
+
 def saves_itself(loader: Any, part: Any) -> bool:
-    """Say whether torchdata's state of ``loader`` holds that of ``part``."""
-    if not (module := _torchdata(loader)):
+    """Say whether ``part`` is left to torchdata's state of ``loader``."""
+    if not needs_native(loader):
         return False
     sampler = loader._index_sampler
     reached = [loader.dataset, sampler]
-    if isinstance(sampler, module.BatchSampler):
+    if isinstance(sampler, _torchdata(loader).BatchSampler):
         reached.append(sampler.sampler)
     return any(part is each for each in reached)
 
@@ -77,6 +87,17 @@ def seed(iterator: Any) -> int:
 
 def progress(iterator: Any) -> int:
     return int(iterator._num_yielded)
+
+
+def first_indices(iterator: Any) -> list[int] | None:
+    """Return how the epoch's order began, if its indices are numbers."""
+    first = getattr(iterator, "first", None)
+    indices: Any = first[:_NOTED_INDICES] if isinstance(first, list) else [first]
+    return list(map(int, indices)) if all(map(_is_index, indices)) else None
+
+
+def _is_index(index: Any) -> bool:
+    return isinstance(index, Integral) and abs(int(index)) < 2**63
 
 
 def worker_states(iterator: Any) -> Workers:
@@ -207,7 +228,10 @@ def build(
 
     double = copy.copy(loader)
     if many:
-        recorder = Recorder(loader.worker_init_fn, loader.collate_fn, workers)
+        # A stream is read again by new workers, which brings their state back.
+        is_replayed = isinstance(loader.dataset, IterableDataset)
+        watch = not module and (loader.persistent_workers or not is_replayed)
+        recorder = Recorder(loader.worker_init_fn, loader.collate_fn, workers, watch)
         double.worker_init_fn, double.collate_fn = recorder.start, recorder.collate
     if not draw:
         double.generator = torch.Generator(torch.get_default_device())
@@ -247,6 +271,7 @@ def _with_hooks(kind: Any) -> Any:
         to_skip: int
         to_retire: Sequence[int] = ()
         retired: Sequence[int] = ()
+        first: Any = None  # what the sampler gave first in this epoch
 
         @property
         def _base_seed(self) -> int | None:
@@ -258,7 +283,7 @@ def _with_hooks(kind: Any) -> Any:
                 self.fixed_seed = seed
 
         def _reset(self, *args: Any, **kwargs: Any) -> None:
-            self._index_sampler = self.sampler
+            self._index_sampler, self.first = self.sampler, None
             super()._reset(*args, **kwargs)
             # torchdata would have a worker that had finished read its share again.
             self.retired, self.to_retire = self.to_retire, ()
@@ -275,9 +300,17 @@ def _with_hooks(kind: Any) -> Any:
                 self.skip()
             super()._try_put_index()
 
+        def _next_index(self) -> Any:
+            index = super()._next_index()
+            if self.first is None:
+                self.first = index
+            return index
+
         def skip(self) -> None:
             count, self.to_skip = self.to_skip, 0
-            deque(islice(self._sampler_iter, count), 0)
+            if count:
+                self.first = next(self._sampler_iter, None)
+                deque(islice(self._sampler_iter, count - 1), 0)
             self._num_yielded += count
             if hasattr(self, "_sampler_iter_yielded"):
                 self._sampler_iter_yielded += count
@@ -289,7 +322,10 @@ def _with_hooks(kind: Any) -> Any:
             data = super()._next_data()
             if type(data) is not Report:
                 return data
-            self.drawn = {**self.drawn, data.worker: data.drawn}
+            if data.stateful:
+                warn_of_state_in_workers(data.stateful)
+            if data.drawn:
+                self.drawn = {**self.drawn, data.worker: data.drawn}
             return data.batch
 
     Resumable.__name__ = kind.__name__  # it labels the loader in a profile

@@ -29,10 +29,6 @@ def _is_accelerate(thing: Any, *names: str) -> bool:
     return any(module and issubclass(type(thing), getattr(module, n)) for n in names)
 
 
-def is_stateful(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-
-
 def _length(thing: Any) -> int | None:
     try:
         return len(thing)

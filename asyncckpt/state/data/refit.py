@@ -22,6 +22,8 @@ def refit(
     old, foreign = place["shape"], place["foreign"]
     notes = changes(old, new, begun=place["start"] is not None)
     place = {**place, "shape": new, "foreign": False}
+    if place["start"] and (foreign or old != new):
+        place["start"] = {**place["start"], "first": None}
     if not foreign and old == {**new, "samples": old["samples"]}:
         return place, notes
 

@@ -55,6 +55,7 @@ class Start(TypedDict):
     settings: Settings
     seed: Seed | None
     states: NotRequired[States]
+    first: NotRequired[list[int] | None]  # the first indices of its order
 
 
 class Place(TypedDict):

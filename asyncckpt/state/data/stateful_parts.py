@@ -12,8 +12,6 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-import torch
-from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from asyncckpt.errors import MismatchError
@@ -21,8 +19,9 @@ from asyncckpt.format import values
 from asyncckpt.log import logger
 from asyncckpt.state import rng
 from asyncckpt.state.data import hub_streams, iterators, settings
-from asyncckpt.state.data.loaders import View, is_stateful
+from asyncckpt.state.data.loaders import View
 from asyncckpt.state.data.schema import States
+from asyncckpt.state.data.states import are_equal, is_stateful, outermost_stateful
 
 _END = object()
 
@@ -32,16 +31,21 @@ class StatefulParts:
 
     def __init__(self, view: View) -> None:
         self._view, self._parts = view, dict[str, Any]()
+        #: The roles whose state within an epoch is not left to torchdata.
+        self.ours: list[str] = []
         if not view.reads or (view.base is None and is_stateful(view.loader)):
             return
         parts = view.parts()
         for role in ("sampler", "dataset", "collate"):
             chain = [part for name, part in parts.items() if name.startswith(role)]
-            found = next(filter(_has_state, reversed(chain)), None)
-            if found is not None and not iterators.saves_itself(view.base, found):
-                self._parts[role] = found
-        # Its state is only a position, and would apply to each later epoch too.
-        self._is_hub_stream = hub_streams.holds_stream(self._parts.get("dataset"))
+            found = outermost_stateful(chain)
+            if found is None:
+                continue
+            if not iterators.saves_itself(view.base, found):
+                self.ours.append(role)
+            elif view.base.num_workers:
+                continue
+            self._parts[role] = found
 
     def capture(
         self, roles: Iterable[str] = ("sampler", "dataset", "collate")
@@ -60,7 +64,7 @@ class StatefulParts:
 
     def load(self, states: States) -> None:
         for role, state in states.items():
-            if role in self._parts and not (role == "dataset" and self._is_hub_stream):
+            if self._takes_state(role):
                 self._load(role, state)
 
     def rewind(self, states: States) -> None:
@@ -73,7 +77,7 @@ class StatefulParts:
         view = self._view
         for role in states.keys() & self._parts.keys():
             part = self._parts[role]
-            if role == "sampler" or (self.is_stream(role) and not self._is_hub_stream):
+            if self.is_iterated(role) and self._takes_state(role):
                 before = settings.capture(view.parts())
                 with rng.unchanged(view.device):
                     if next(iter(part), _END) is not _END:
@@ -85,12 +89,16 @@ class StatefulParts:
         live = self.capture(states)
         return {r: states[r] for r in live if not are_equal(live[r], states[r])}
 
-    def is_stream(self, role: str) -> bool:
-        """Whether this part is iterated in this process to read samples."""
+    def is_iterated(self, role: str) -> bool:
+        """Whether this process iterates over the part, so that it has a position."""
         base = self._view.base
-        return isinstance(self._parts[role], IterableDataset) and not (
-            base is not None and base.num_workers
-        )
+        has_workers = base is not None and base.num_workers
+        is_stream = isinstance(self._parts[role], IterableDataset)
+        return role == "sampler" or (is_stream and not has_workers)
+
+    def _takes_state(self, role: str) -> bool:
+        """A Hugging Face stream would apply a position to each later pass too."""
+        return role in self._parts and not hub_streams.holds_stream(self._parts[role])
 
     def _load(self, role: str, state: Any) -> None:
         part = self._parts[role]
@@ -105,28 +113,9 @@ class StatefulParts:
             ) from error
 
 
-def are_equal(one: Any, other: Any) -> bool:
-    tensors: tuple[list[Tensor], ...] = [], []
-
-    def encoded(value: Any, found: list[Tensor]) -> Any:
-        def take(tensor: Tensor, path: object) -> int:
-            found.append(tensor.cpu())
-            return 0
-
-        return values.encode(value, "state", take)
-
-    return encoded(one, tensors[0]) == encoded(other, tensors[1]) and all(
-        map(torch.equal, *tensors)
-    )
-
-
 def of(record: Mapping[str, Any] | None) -> States:
     """The states in a position or in one of its moments. 0.1.0 stored none."""
     return record.get("states", {}) if record else {}
-
-
-def _has_state(part: Any) -> bool:
-    return is_stateful(type(part)) and not isinstance(part, nn.Module)
 
 
 @cache

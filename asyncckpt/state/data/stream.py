@@ -11,9 +11,10 @@ from typing import Any
 from asyncckpt.log import logger
 from asyncckpt.state import rng
 from asyncckpt.state.data import iterators, settings, stateful_parts
-from asyncckpt.state.data.loaders import View, is_stateful
-from asyncckpt.state.data.schema import Mark, Place, Start
+from asyncckpt.state.data.loaders import View
+from asyncckpt.state.data.schema import Mark, Place, Start, States
 from asyncckpt.state.data.stateful_parts import StatefulParts
+from asyncckpt.state.data.states import are_equal, is_stateful
 
 # The parts whose state may change as a sample is read.
 _READERS = ("dataset", "collate")
@@ -30,11 +31,14 @@ class Stream:
         self.stateful = StatefulParts(view)
         #: A part was given a state in mid-epoch, and may take it for the next epoch's.
         self.has_reloaded = False
+        # torchdata takes every sampler's state for a position, and some are none.
+        roles = stateful_parts.of(place).keys() - {"collate"}
+        self._skips = bool(roles) and not iterators.needs_native(view.base)
         self._kind = place["shape"]["kind"]
         self._position = place["taken"] * view.group
         self._marks: dict[int, Mark] = {}
         self._ready: deque[Any] = deque()
-        self._native = False
+        self._native, self._offset = False, 0
         self.carry = place["carry"]
         self._now = self._moment(with_states=False) if place["taken"] else None
         #: A resumed dispatcher gets the epoch's first batch again, to pad its last.
@@ -91,6 +95,12 @@ class Stream:
             return self._marks.get(taken * self._view.group)
         return self._mark_here()
 
+    def opening(self) -> Start:
+        """Return the epoch's start, with the indices that its order began with."""
+        if self._now or self._offset or self._kind != "map":
+            return self.start
+        return {**self.start, "first": iterators.first_indices(self._source)}
+
     def is_disturbed(self) -> bool:
         """Say whether another loop has taken over the persistent workers."""
         if self._view.base is None:
@@ -103,10 +113,6 @@ class Stream:
         if with_states and (states := self.stateful.capture()):
             moment["states"] = states
         return moment
-
-    def _go_to_start(self) -> None:
-        self.stateful.rewind(stateful_parts.of(self.start))
-        self._go_to(self.start)
 
     def _go_to(self, moment: Start | Mark) -> None:
         if moment["rng"] is not None:
@@ -136,7 +142,7 @@ class Stream:
         if base is None:
             return iter(self._view.loader)
         workers = carry["workers"] or {}
-        if rebuild and carry["native"] is not None:
+        if rebuild and carry["native"] is not None and not self._skips:
             # torchdata hands a finished epoch's state over through an iterator.
             iterators.build(
                 base,
@@ -154,10 +160,55 @@ class Stream:
         return iterators.build(base, draw=draw, seed=seed, workers=workers)
 
     def _resume(self) -> None:
-        view, mark, count = self._view, self._place["mark"], self._position
-        native = mark["native"] if mark and not view.loses_samples else None
+        """Try each way into the epoch, until the parts have their saved states."""
+        stateful, saved = self.stateful, stateful_parts.of(self._place)
+        if self._place["recut"]:  # Other batches lead to another position.
+            is_map = self._kind == "map"
+            saved = {role: saved[role] for role in _READERS if is_map and role in saved}
+        for start, native in self._ways_in():
+            self._enter(start, native)
+            differing = stateful.differing(saved)
+            if native is not None and self._skips:
+                differing.pop("sampler", None)  # torchdata has given it its state.
+            astray = set(filter(stateful.is_iterated, differing))
+            if native is None and not self._has_same_order():
+                astray.add("sampler")
+            if not astray:
+                break
+        stateful.load(differing)  # such as a curriculum, which training changes
+        for role in sorted(astray):
+            self.has_reloaded = True
+            _warn_of_other_state(role)
+
+    def _has_same_order(self) -> bool:
+        first = self.start.get("first")
+        if first is None or self._place["recut"] or not self._view.reads:
+            return True
+        return first == iterators.first_indices(self._source)
+
+    def _ways_in(self) -> Iterator[tuple[States, Any]]:
+        """The states to give the parts first, and torchdata's own to go on from."""
+        mark, start = self._place["mark"], stateful_parts.of(self.start)
+        native = mark["native"] if mark and not self._view.loses_samples else None
+        first = None if self._skips else native
+        # A state that an abandoned iterator left would move the epoch's beginning.
+        needed = self.stateful.differing(start)
+        if not self._place["recut"]:
+            yield {role: needed[role] for role in needed if role != "sampler"}, first
+        if start or self._place["recut"]:
+            yield (needed if self._place["recut"] else start), first
+        if self._skips and native is not None:
+            yield start, native
+
+    def _enter(self, states: States, native: Any) -> None:
+        view, mark = self._view, self._place["mark"]
+        count = self._position = self._place["taken"] * view.group
         head = view.group if self.repeats_first and view.reads else 0
-        self._go_to_start()
+        self._ready.clear()
+        if native is not None and not head:
+            states = {r: s for r, s in states.items() if r in self.stateful.ours}
+        self.stateful.rewind(states)
+        self._go_to(self.start)
         if self._kind == "sequence":
             self._source = map(view.loader.__getitem__, range(count, len(view.loader)))
         elif view.base is None and native is not None and is_stateful(view.loader):
@@ -165,10 +216,12 @@ class Stream:
             self._source = iter(view.loader)
         elif view.reads and view.base is not None and (native or self._kind == "map"):
             if head:
+                states = self.stateful.capture() if self._skips else states
                 first = self._from_beginning(self.start, rebuild=True)
                 self._ready.extend(islice(first, head))
                 iterators.stop(first)
-                self._go_to_start()
+                self.stateful.rewind(self.stateful.differing(states))
+                self._go_to(self.start)
             self._source = iterators.build(
                 view.base,
                 draw=self.carry["seed"] is None,
@@ -189,21 +242,6 @@ class Stream:
             ahead = list(islice(self._source, view.group))
             self._ready.extend(ahead)
             self._position += len(ahead)
-        self._restore_states()
-
-    def _restore_states(self) -> None:
-        """Give the parts what skipping has not brought back, such as a curriculum."""
-        stateful, saved = self.stateful, stateful_parts.of(self._place)
-        if self._place["recut"]:  # Other batches lead to another position.
-            saved = {
-                r: s for r, s in saved.items() if self._kind == "map" and r in _READERS
-            }
-        differing = stateful.differing(saved)
-        stateful.load(differing)
-        for role in differing:
-            if role == "sampler" or stateful.is_stream(role):
-                self.has_reloaded = True
-                _warn_of_other_state(role)
 
     def _replay(self, count: int, keep: int) -> None:
         """Read ``count`` batches again, the only way into a stream without a state."""
@@ -236,19 +274,18 @@ class Stream:
         """Whether a stateful loader's dataset is as it was when it gave ``native``."""
         view = self._view
         if view.base is None:
-            return not is_stateful(view.loader) or stateful_parts.are_equal(
+            return not is_stateful(view.loader) or are_equal(
                 view.loader.state_dict(), native
             )
-        return not iterators.is_torchdata(view.base) or stateful_parts.are_equal(
+        return not iterators.is_torchdata(view.base) or are_equal(
             *map(iterators.dataset_states, (self._source.state_dict(), native))
         )
 
 
 def _warn_of_other_state(role: str) -> None:
     logger.warning(
-        "Going through the epoch again did not bring the loader's %s to its saved "
-        "state, so the next batches may differ from the uninterrupted run's. Change a "
-        "%s only between epochs, and build it as it was at the save.",
-        role,
+        "The loader's %s did not go through the epoch as it had before the save, so "
+        "the next batches may differ from the uninterrupted run's. Keep all of its "
+        "state in its state_dict, and change that only between epochs.",
         role,
     )

@@ -124,7 +124,8 @@ class Track:
         )
         iterators.forget_state(view.base)  # it may be among the job's objects too
         if self.place["ended"] or not self.place["taken"]:
-            StatefulParts(view).rewind(stateful_parts.of(self.place))
+            stateful = StatefulParts(view)
+            stateful.rewind(stateful.differing(stateful_parts.of(self.place)))
         settings.apply(parts, self.place["settings"])
         return notes
 
@@ -136,11 +137,12 @@ class Track:
             return place
         view = self._open[0] if self._open else View(loader)
         place["settings"] = settings.capture(view.parts())
-        if not self.restored:
+        if not self.restored and (place["ended"] or not self._open):
             place["states"] = StatefulParts(view).capture()
         if self._open and not place["ended"]:
             stream = self._open[1]
-            place["start"], place["carry"] = stream.start, stream.carry
+            place["states"] = stream.stateful.capture(stream.stateful.ours)
+            place["start"], place["carry"] = stream.opening(), stream.carry
             place["mark"] = stream.mark(place["taken"])
         elif view.base is not None and not self.restored:
             place["carry"] = iterators.carry(view.base)

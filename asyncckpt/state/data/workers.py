@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import get_worker_info
 
+from asyncckpt.log import logger
 from asyncckpt.state import rng
-from asyncckpt.state.data import settings
+from asyncckpt.state.data import hub_streams, settings
 from asyncckpt.state.data.schema import Workers
+from asyncckpt.state.data.states import are_equal, outermost_stateful
+
+_HOST = torch.device("cpu")
 
 
 class Report(NamedTuple):
@@ -17,13 +25,19 @@ class Report(NamedTuple):
     batch: Any
     worker: int
     drawn: dict[str, bytes]
+    stateful: str  # the dataset's class, if its state has changed in this worker
 
 
 class Recorder:
     """Stands in for a loader's ``worker_init_fn`` and ``collate_fn``."""
 
-    def __init__(self, init_fn: Any, collate_fn: Any, saved: Workers) -> None:
+    def __init__(
+        self, init_fn: Any, collate_fn: Any, saved: Workers, watch: bool
+    ) -> None:
+        """If ``watch``, report if the first batch changes the dataset's state."""
         self._init_fn, self._collate_fn, self._saved = init_fn, collate_fn, saved
+        self._watch = watch
+        self._watched: tuple[Any, Any] | None = None
 
     def start(self, worker: int) -> None:
         if self._init_fn is not None:
@@ -31,6 +45,11 @@ class Recorder:
         info: Any = get_worker_info()
         parts = settings.dataset_parts(info.dataset, self._collate_fn)
         self._worker = worker
+        chain = (part for name, part in parts.items() if name.startswith("dataset"))
+        if self._watch and (dataset := outermost_stateful(chain)) is not None:
+            with suppress(Exception), rng.unchanged(_HOST):  # A save reports that.
+                if not hub_streams.holds_stream(dataset):
+                    self._watched = dataset, copy.deepcopy(dataset.state_dict())
         self._generators = rng.host_generators() | settings.generators(parts)
         self._initial = {name: rng.pack(g) for name, g in self._generators.items()}
         for name, packed in self._saved.get(worker, {}).items():
@@ -45,4 +64,25 @@ class Recorder:
             for name, generator in self._generators.items()
             if (packed := rng.pack(generator)) != self._initial[name]
         }
-        return Report(batch, self._worker, drawn) if drawn else batch
+        stateful = self._changed_dataset() if self._watched else ""
+        if drawn or stateful:
+            return Report(batch, self._worker, drawn, stateful)
+        return batch
+
+    def _changed_dataset(self) -> str:
+        assert self._watched
+        (dataset, before), self._watched = self._watched, None
+        with suppress(Exception), rng.unchanged(_HOST):
+            if not are_equal(before, dataset.state_dict()):
+                return type(dataset).__name__
+        return ""
+
+
+@cache
+def warn_of_state_in_workers(dataset: str) -> None:
+    logger.warning(
+        "A %s changes its state inside the loader's workers, where a checkpoint cannot "
+        "reach it, so a resumed run may get other samples. Use torchdata's "
+        "StatefulDataLoader, or no workers.",
+        dataset,
+    )

@@ -14,12 +14,18 @@ from asyncckpt.format import values
 from asyncckpt.state import quantized
 from asyncckpt.state.details import ModelDetails
 from asyncckpt.state.dtensor import local_of
-from asyncckpt.state.extras import Extras, Keys, read_extras
+from asyncckpt.state.extras import Extras, Keys
 from asyncckpt.state.own_code import Coded
 from asyncckpt.state.restore import meaning
 from asyncckpt.state.restore.context import Context, Step, tensors_in
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
-from asyncckpt.state.restore.own_code import OwnLoad, SavedModel, by_path, readers
+from asyncckpt.state.restore.own_code import (
+    OwnLoad,
+    SavedModel,
+    by_path,
+    read_loaded,
+    readers,
+)
 from asyncckpt.state.restore.resize import plan_resizes, zeros
 
 
@@ -174,12 +180,12 @@ def _fill_unread(context: Context, name: str, unread: dict[str, Any]) -> None:
     view, layout = context.job.models[name], context.job.layout
 
     def unequal() -> dict[str, Any]:
-        live = by_path(view, read_extras(view, layout).entries)
+        live = by_path(view, read_loaded(view, layout).entries)
         return {k: live.get(k) for k in unread if not _same(live.get(k), unread[k])}
 
     if not (differing := unequal()):
         return
-    entries = read_extras(view, layout).entries
+    entries = read_loaded(view, layout).entries
     for coded in view.coded:
         live = entries.get(coded.name, {})
         saved = {k: unread[coded.path + k] for k in live if coded.path + k in differing}

@@ -16,7 +16,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
 from asyncckpt.state.dtensor import local_of
-from asyncckpt.state.extras import Keys, read_extras
+from asyncckpt.state.extras import Extras, Keys, read_extras
 from asyncckpt.state.guard import NeedsWholeWeights, storage_id
 from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import Coded, strategy_hooks
@@ -42,6 +42,16 @@ def readers(view: ModelView) -> Iterator[Coded]:
     for coded in view.coded:
         if coded.reads_state and not (outer and outer.contains(coded)):
             yield (outer := coded)
+
+
+def read_loaded(view: ModelView, layout: Layout) -> Extras:
+    """Run the saving code in mid-load. What it writes into buffers is undone."""
+    loaded = [(p.data, p.data.to("cpu", copy=True)) for p in view.buffers]
+    extras = read_extras(view, layout)
+    for buffer, values in loaded:
+        if buffer.shape == values.shape:
+            buffer.copy_(values)
+    return extras
 
 
 def by_path(view: ModelView, entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,7 +181,7 @@ class OwnLoad:
 
     def _learn_keys(self) -> None:
         """Ask the live model how it lists its tensors, if the checkpoint is silent."""
-        live, saved = read_extras(self._view, self._layout), self._saved
+        live, saved = read_loaded(self._view, self._layout), self._saved
         saved.keys = live.keys | saved.keys
         saved.entries = by_path(self._view, live.entries) | saved.entries
         self._has_all_keys = True

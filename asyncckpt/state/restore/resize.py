@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from asyncckpt.state import rng
 from asyncckpt.state.own_code import Coded
 from asyncckpt.state.params import DTYPE_NAMES, Param, whole_param
 from asyncckpt.state.restore.context import Context
-from asyncckpt.state.restore.own_code import SavedModel, call_load, readers, state_for
+from asyncckpt.state.restore.own_code import SavedModel, call_load, state_for
 from asyncckpt.state.subtree import Subtree
 
 _COPIED_ELEMENTS = 1 << 20  # Larger tensors are on the meta device in the copy.
@@ -37,8 +38,9 @@ def plan_resizes(context: Context, name: str, saved: SavedModel) -> dict[str, Te
         for own, stored in context.stored_weights().items()
         if own.startswith(f"{name}/") and own not in live
     }
-    resized = {}
-    for reader in readers(view):
+    resized: dict[str, Tensor] = {}
+    # An inner module gets its own turn, since an outer one may fail on the copy.
+    for reader in (coded for coded in view.coded if coded.reads_state):
         subtree = Subtree(reader.module, layout)
         if subtree.is_sharded or reader.base is not nn.Module:
             continue
@@ -55,11 +57,13 @@ def plan_resizes(context: Context, name: str, saved: SavedModel) -> dict[str, Te
             and (stored := context.find(param.name))
             and _differs(param, stored)
         }
+        differing = {
+            k: t for k, t in differing.items() if reader.path + k not in resized
+        }
         if not differing:
             continue
-        for key, like in _trial(
-            context, name, reader, subtree, saved, differing
-        ).items():
+        adapted = _trial(context, name, reader, subtree, saved, differing)
+        for key, like in adapted.items():
             data = resized[reader.path + key] = torch.empty_like(like)
             if param := params.get(key):
                 resized[reader.path + key] = _redirect(context, param, data)
@@ -68,6 +72,22 @@ def plan_resizes(context: Context, name: str, saved: SavedModel) -> dict[str, Te
                 param.name = start + key
                 view.buffers.append(param)
     return resized
+
+
+def plan_lazy_params(context: Context, optimizer: str) -> None:
+    """Give the saved shape to an optimizer's lazy weights that are in no model."""
+    filled = []
+    for param in context.job.foreign[optimizer]:
+        if is_lazy(live := param.live) and (stored := context.find(param.name)):
+            data = torch.empty(stored.shape, dtype=live.dtype, device=live.device)
+            filled.append((live, _redirect(context, param, data)))
+    context.preparations.append((optimizer, lambda: partial(_materialize, filled)))
+
+
+def _materialize(filled: list[tuple[Any, Tensor]]) -> None:
+    for live, data in filled:
+        live.materialize(data.shape)
+        live.copy_(data)
 
 
 def _differs(param: Param, stored: TensorInfo) -> bool:
@@ -81,12 +101,12 @@ def _differs(param: Param, stored: TensorInfo) -> bool:
 
 def _redirect(context: Context, param: Param, data: Tensor) -> Tensor:
     """Have ``param`` and its optimizer state planned in the shape of ``data``."""
-    param.shape = tuple(data.shape)
-    param.region, param.data, param.stored_as = whole(param.shape), data, None
     for view in context.job.optimizers.values():
         for holder in view.holders:
-            if holder.like is param.live:
+            if holder.like is param.data:
                 holder.like = data
+    param.shape = tuple(data.shape)
+    param.region, param.data, param.stored_as = whole(param.shape), data, None
     return data
 
 
@@ -112,6 +132,7 @@ def _trial(
         for key, tensor in present.items()
         if tensor.numel() > _COPIED_ELEMENTS and key not in differing
     }
+    stand_ins |= _uncopyable(subtree)
     found = {}
     with (
         suppress(Exception),  # A module that cannot be copied is not known to adapt.
@@ -128,6 +149,16 @@ def _trial(
         if (tensor := found.get(key)) is not None
         and not is_lazy(tensor)
         and tensor.shape == stored.shape
+    }
+
+
+def _uncopyable(subtree: Subtree) -> dict[int, Tensor]:
+    """By id, copies of lazy tensors and of results such as a pruned weight."""
+    held: list[Any] = [*subtree.tensors.values()]
+    held += (value for m in subtree.modules.values() for value in vars(m).values())
+    lazy: list[Any] = list(filter(is_lazy, held))
+    return {id(t): type(t)(t.requires_grad, t.device, t.dtype) for t in lazy} | {
+        id(t): t.detach() for t in held if type(t) is Tensor and t.grad_fn
     }
 
 

@@ -23,6 +23,7 @@ from asyncckpt.state.restore.objects import (
     plan_rng,
 )
 from asyncckpt.state.restore.optimizers import plan_optimizer
+from asyncckpt.state.restore.resize import plan_lazy_params
 
 # These come and go with the strategy and the precision.
 _OPTIONAL_KINDS = ("scaler", "counters", "data", "rng")
@@ -59,6 +60,8 @@ class Restoration:
             plan_extras(context, name, live[name])  # first: it may resize weights
             if resumes:
                 compare_trained(context, name)
+        for name in filter(job.optimizers.__contains__, names):
+            plan_lazy_params(context, name)
         plan_weights(
             context, [n for n in names if n in job.models or n in job.optimizers]
         )
