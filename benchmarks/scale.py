@@ -121,11 +121,11 @@ def _save(
     request = Request(1, b"{}", snapshot, None, time.monotonic(), 0.0, 0.0)
     with Meeting(peers, Call("save(1)"), Patience(_SECONDS, _SECONDS)) as meeting:
         meeting.arrive()
-        saving = _Saving(meeting, storage, history, request)
+        saving = _Saving(meeting, storage, history, request, Retention())
         saving.write = write
         saving.commit()
         saving.committed = time.monotonic()
-        saving.prune(Retention(), lambda: None)
+        saving.prune(lambda: None)
     return saving
 
 

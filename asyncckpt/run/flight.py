@@ -123,7 +123,8 @@ class Flight:
             if isinstance(load, Failure):
                 # Not the error itself, which the training thread may be raising.
                 raise rebuild_error(*describe_error(load.error)) from load.error
-            saving = Saving(meeting, route.storage, route.history, load)
+            retention = route.options.retention
+            saving = Saving(meeting, route.storage, route.history, load, retention)
             checkpoint = self._checkpoint(saving, saving.commit())
             _clean_up(load, route.storage)
             route.on_checkpoint(checkpoint)
@@ -133,7 +134,7 @@ class Flight:
                     route.history.in_use.add(saving.attempt.folder)
             self.outcome.value = checkpoint
             self.outcome.known.set()
-            saving.prune(route.options.retention, self._await_callbacks)
+            saving.prune(self._await_callbacks)
         return checkpoint
 
     def _checkpoint(self, saving: Saving, committed: Committed) -> Checkpoint:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -82,17 +81,17 @@ class Saving:
         storage: Storage,
         history: History,
         request: Request,
-        retention: Retention | None = None,
+        retention: Retention,
     ) -> None:
         self._meeting, self._storage = meeting, storage
-        self._history, self._request = history, request
+        self._history, self._request, self._retention = history, request, retention
         # On rank 0: the weights' fingerprint, and what all ranks have acknowledged.
         self._fingerprint = ""
         self._acks: list[Ack] = []
         self._manifest = b""
         self._rank_0_is_gone = False
         self._written: list[str] = []
-        told = meeting.announce(partial(self._start, retention or Retention()))
+        told = meeting.announce(self._start)
         start = msgspec.convert(told, _Start, from_attributes=True)
         self.attempt = start.attempt
         if storage.location.is_local:
@@ -116,7 +115,9 @@ class Saving:
                 )
         return committed
 
-    def prune(self, retention: Retention, first: Callable[[], None]) -> None:
+    def prune(self, first: Callable[[], None]) -> None:
+        retention = self._retention
+
         def work() -> None:
             if retention.deletes:
                 first()
@@ -126,7 +127,8 @@ class Saving:
             with suppress(RankError):  # the commit stands, and the next one prunes
                 self._meeting.announce(work)
 
-    def _start(self, retention: Retention) -> _Start:
+    def _start(self) -> _Start:
+        retention = self._retention
         storage, history, request = self._storage, self._history, self._request
         folders = find_folders(storage)
         if history.is_closed:  # its weights may show that this is a further job

@@ -27,8 +27,11 @@ class Injection:
 
 
 @contextmanager
-def failing(nth, mode="once", backend=LocalBackend):
-    """With ``nth=None`` it only records the calls."""
+def failing(nth, mode="once", backend=LocalBackend, instead=None):
+    """With ``nth=None`` it only records the calls.
+
+    Given ``instead``, no call fails, and that function runs before the Nth.
+    """
     injection, inside = Injection(), []
 
     def wrap(name):
@@ -40,6 +43,9 @@ def failing(nth, mode="once", backend=LocalBackend):
             number = len(injection.calls)
             injection.calls.append(name)
             fails = number == nth or (mode == "for good" and injection.failed)
+            if fails and instead:
+                fails = False
+                instead()
             if not fails or mode == "late":
                 inside.append(name)
                 try:

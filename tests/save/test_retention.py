@@ -7,10 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncckpt import (
+    AsyncCheckpointer,
     Best,
     CheckpointNotFoundError,
     DamagedCheckpointError,
@@ -319,3 +321,12 @@ def test_damage_that_verify_found_counts_as_known(job, tmp_path):
         open_checkpoint(second).verify()
     job.run(tmp_path, [3], keep_last=2)
     assert [int(name[5:13]) for name in sorted(os.listdir(tmp_path))] == [1, 2, 3]
+
+
+def test_saving_the_last_step_again_after_close_keeps_the_best(tmp_path):
+    model, best = torch.nn.Linear(2, 2), Best("loss", mode="min")
+    with AsyncCheckpointer({"model": model}, tmp_path, keep_best=best) as checkpointer:
+        for step, loss in ((1, 0.1), (2, 0.9)):
+            checkpointer.save(step, metadata={"loss": loss})
+    checkpointer.save(2, metadata={"loss": 0.9}).result()
+    assert checkpointer.load("best").metadata["loss"] == 0.1
