@@ -14,7 +14,7 @@ from torch import Tensor
 from asyncckpt.cli.output import shape_text
 from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
-from asyncckpt.format.pieces import TensorInfo, component_of
+from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.load import stream
 from asyncckpt.load.reader import Reader
 from asyncckpt.load.verify import Progress
@@ -79,21 +79,13 @@ def _side_by_side(
         )
         for name in own | other_own:
             one, other = own.get(name), other_own.get(name)
-            if one and other and same_world:
-                if _varies(name, first) or _varies(name, second):
-                    yield (name, rank), one, other
-            elif (one and name not in ones) or (other and name not in others):
+            is_new = (one and name not in ones) or (other and name not in others)
+            if is_new or (one and other and same_world):
                 yield (name, rank), one, other
 
 
 def _have_same_ranks(first: Reader, second: Reader) -> bool:
     return first.manifest.world_size == second.manifest.world_size
-
-
-def _varies(name: str, reader: Reader) -> bool:
-    components = reader.manifest.components
-    component = component_of(name, components)
-    return component is None or components[component].differs_by_rank
 
 
 def _unlike(
@@ -144,10 +136,6 @@ def _compare_state(name: str, first: Reader, second: Reader) -> Difference | Non
         is_model = all(c and c.kind == "model" for c in components)
         if one != other or (is_model and None not in details and len(set(details)) > 1):
             return Difference(name, "state", "Python values", rank=rank or None)
-    if not same_world and any(
-        c and c.kind == "object" and c.differs_by_rank for c in components
-    ):
-        return _not_compared(name)
     return None
 
 

@@ -1,5 +1,7 @@
 """State that ranks may hold differently is never taken for replicas."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from asyncckpt import (
     UsageError,
     list_checkpoints,
 )
+from tests.faults.job import from_all
 from tests.resume.harness import Job, digests, launches
 from tests.support.strategies import TinyLM, make_accelerator
 
@@ -74,6 +77,23 @@ def ddp_under_torch_compile_is_stored_once(path):
         checkpoint = assert_comes_back(accelerator, model, path / when)
         assert checkpoint.nbytes < 1.1 * model.weight.nbytes
         assert "model/weight" in checkpoint.names()
+
+
+def rows_that_each_forward_pass_renormalises(path):
+    accelerator = make_accelerator("ddp")
+    model = accelerator.prepare(nn.Embedding(4096, 64, max_norm=1.0))
+    model(torch.arange(dist.get_rank(), 4096, 2)).sum().backward()
+    assert len(set(from_all(repr(digests(model.state_dict()))))) == 2
+    assert_comes_back(accelerator, model, path)
+
+
+def ddp_after_gc_freeze_is_stored_once(path):
+    accelerator, model = make_accelerator("ddp"), nn.Linear(512, 512)
+    prepared = accelerator.prepare(model)
+    gc.freeze()
+    checkpoint = assert_comes_back(accelerator, prepared, path)
+    assert checkpoint.nbytes < 1.1 * model.weight.nbytes
+    assert gc.get_freeze_count()
 
 
 def shards_beside_an_axis_that_no_weight_lies_on(path):
@@ -155,6 +175,8 @@ KEPT = (
     a_layer_added_after_ddp,
     a_layer_thawed_after_ddp,
     a_layer_that_ddp_ignores,
+    rows_that_each_forward_pass_renormalises,
+    ddp_after_gc_freeze_is_stored_once,
     ddp_under_torch_compile_is_stored_once,
     shards_beside_an_axis_that_no_weight_lies_on,
 )

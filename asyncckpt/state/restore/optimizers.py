@@ -140,7 +140,8 @@ def _compare_params(
     left_out = []
     for saved_name in sorted(groups.numbers.keys() - matched):
         keys = family.moments if family else ()
-        if any(context.find(state_name(name, saved_name, key)) for key in keys):
+        moments = (context.find(state_name(name, saved_name, key)) for key in keys)
+        if any(moment and moment.nbytes for moment in moments):
             context.misfits[UNEXPECTED].append(f"the state of {name} for {saved_name}")
         elif saved_name in learning:
             left_out.append(saved_name)

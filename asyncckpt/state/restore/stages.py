@@ -33,15 +33,16 @@ def fits_ranks(context: Context, name: str, obj: Any, packed: Packed) -> bool:
     except Exception:  # An object need not have any state before its first step.
         return True
     lacking = [key for key in live if key not in given]
-    weights = [key for key in lacking if live[key] in held]
-    if (differs and weights) or (lacking and _elsewhere(context, lacking)):
-        context.refuse_recut(some(weights or lacking, 4))
+    if not lacking:
+        return True
+    is_recut = differs or (held.storages and not context.same_ranks)
+    if is_recut or _elsewhere(context, lacking):
+        context.refuse_recut(some(lacking, 4))
         return False
-    if weights:
-        context.notes.append(
-            f"The checkpoint has no {some(weights, 4)}, so {name} was given its state "
-            "without them."
-        )
+    context.notes.append(
+        f"The checkpoint has no {some(lacking, 4)}, so {name} was given its state "
+        "without them."
+    )
     return True
 
 
