@@ -4,6 +4,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 ARGS ?=
+# The version of Python on the machine that `make wheels` gathers for.
+GPU_PYTHON ?= 3.12
 
 BIN := $(VENV)/bin
 INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile
@@ -11,7 +13,7 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 # A file's tests share their launches of ranks, so they stay on one worker.
 PYTEST := $(RUN) python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-long test-cuda lint bench clean
+.PHONY: demo test test-long test-cuda gpu-report wheels lint bench clean
 
 demo: $(VENV)/.demo
 	$(RUN) python examples/demo.py $(ARGS)
@@ -19,15 +21,27 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
-# The fault proofs at full length, with 200 kills, and the tests too slow for CI.
+# The fault proofs and differential tests at full length, and those too slow for CI.
 test-long: $(VENV)/.test
-	ASYNCCKPT_LONG=1 $(PYTEST) --timeout=7200 tests/faults tests/save/test_retention.py \
-		tests/load/test_damage.py tests/load/test_mutations.py $(ARGS)
+	ASYNCCKPT_LONG=1 $(PYTEST) --timeout=7200 tests/faults tests/differential \
+		tests/save/test_retention.py tests/load/test_damage.py tests/load/test_mutations.py $(ARGS)
 	$(PYTEST) -m long $(ARGS)
 
 # On a GPU machine, in the Python that is there: it needs only our core dependencies.
 test-cuda:
 	$(PYTHON) -m tests.cuda $(ARGS)
+
+# With the torch that is there, and offline if wheels/ is. Without torch, in .venv.
+gpu-report: export DS_BUILD_OPS = 0
+gpu-report:
+	if $(PYTHON) -c "import importlib.util as u; exit(not u.find_spec('torch'))"; then \
+		$(PYTHON) -m benchmarks.gpu.environment && bin=.tools/gpu/bin; \
+	else \
+		$(MAKE) $(VENV)/.demo && bin=$(BIN); \
+	fi && PATH="$$(cd $$bin && pwd):$$PATH" python -m benchmarks.gpu $(ARGS)
+
+wheels: $(VENV)/.demo
+	DS_BUILD_OPS=0 $(RUN) python -m benchmarks.gpu.environment wheels $(GPU_PYTHON)
 
 lint: $(VENV)/.test
 	$(RUN) ruff check .
@@ -39,7 +53,7 @@ bench: $(VENV)/.bench
 	$(RUN) python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .tools build dist *.egg-info .hypothesis .*_cache
+	rm -rf $(VENV) .tools wheels build dist *.egg-info .hypothesis .*_cache
 
 # torch comes first, since DeepSpeed's build looks for it. Bytecode is compiled at the
 # end, on all cores. Like pip, that passes over files that do not compile.

@@ -10,8 +10,7 @@ import traceback
 from multiprocessing.connection import wait
 
 # Ranks fork from a server that has only imported these, which saves seconds a launch.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
 
 def free_port():
@@ -27,8 +26,9 @@ def _rank_main(pipe, environment, timeout, function, args, kwargs):
     os.environ.update(environment)
     faulthandler.dump_traceback_later(timeout - 2)
     try:
-        if "RANK" in environment:
-            dist.init_process_group(os.environ.get("TEST_BACKEND", "gloo"))
+        backend = environment.get("TEST_BACKEND", "gloo")
+        if "RANK" in environment and backend:
+            dist.init_process_group(backend)
         result = pickle.dumps((True, function(*args, **kwargs)))
         if dist.is_initialized():
             dist.barrier()  # so that no rank exits under another
@@ -43,6 +43,7 @@ def run_ranks(count, function, *args, timeout=120, **kwargs):
     A ``count`` of 0 starts one process with no process group. ``function`` must be
     defined at the top of a module. An exception on any rank fails the test.
     """
+    context = multiprocessing.get_context(os.environ.get("TEST_START", "forkserver"))
     port = free_port()
     processes, pipes = [], {}
     for rank in range(max(count, 1)):
@@ -56,8 +57,8 @@ def run_ranks(count, function, *args, timeout=120, **kwargs):
                 MASTER_ADDR="127.0.0.1",
                 MASTER_PORT=str(port),
             )
-        ours, theirs = _context.Pipe(duplex=False)
-        process = _context.Process(
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(
             target=_rank_main,
             args=(theirs, environment, timeout, function, args, kwargs),
         )
