@@ -4,7 +4,6 @@ That is more than they do by themselves, so the oracle is their uninterrupted ru
 """
 
 import os
-import shutil
 import warnings
 
 import pytest
@@ -12,7 +11,13 @@ import transformers
 
 from tests.differential.trainer_recipes import Recipe, draw, llama
 from tests.faults.job import LONG, from_all, on_rank_0
-from tests.integrations.trainers import StopAt, Stopped, outcome, steps_of
+from tests.integrations.trainers import (
+    StopAt,
+    Stopped,
+    outcome,
+    remove_step_folders,
+    steps_of,
+)
 from tests.run.helpers import logged
 from tests.support.ranks import run_ranks
 
@@ -42,11 +47,6 @@ def compare(recipe, folder, base):
     is_exact = outcome(resumed)["weights"] == expected
     outcomes = from_all((is_exact, warned))
     assert all(each == (True, []) for each in outcomes), outcomes
-
-
-def remove_step_folders(folder):
-    for path in folder.glob("checkpoint-*"):
-        shutil.rmtree(path)
 
 
 def sweep(folder, recipes):

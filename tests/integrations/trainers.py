@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -232,6 +233,11 @@ def _accelerator(**kwargs):
         state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         state.fsdp_plugin = plugin
     return accelerator
+
+
+def remove_step_folders(folder):
+    for path in folder.glob("checkpoint-*"):
+        shutil.rmtree(path)
 
 
 def folders_in(folder):
