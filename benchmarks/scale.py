@@ -38,6 +38,7 @@ from asyncckpt.ranks.board import Board
 from asyncckpt.ranks.peers import Peers
 from asyncckpt.save.commit import Ack
 from asyncckpt.save.history import History
+from asyncckpt.save.replicas import ReplicaSample
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.saving import Committed, Request, Saving
 from asyncckpt.storage import Location, Storage, in_parallel
@@ -182,7 +183,9 @@ def measure(
     planned = {0}.union(*(job.writers_for(j, _middle(j)) for j in loaders.values()))
     prepare = partial(job.write, files, planned)
     acks = list(executor.map(prepare, range(job.ranks), chunksize=8))
-    snapshot = SimpleNamespace(state=job.state(0), plan=job.plan(0))
+    snapshot = SimpleNamespace(
+        state=job.state(0), plan=job.plan(0), replicas=ReplicaSample([])
+    )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shares = [range(1 + n, job.ranks, workers) for n in range(workers)]

@@ -78,6 +78,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     tensors: list[TensorInfo]
     attachments: list[Attachment] | None = None  # None if no hooks were run
     finite: bool | None = None  # of the trainable weights; None if they were not judged
+    unequal: list[str] = []  # replicated weights whose copies were found to differ
 
     @property
     def world_size(self) -> int:

@@ -89,6 +89,8 @@ class State:
     fence: Callable[[Callable[[], None]], Callable[[], None]] | None = None
     # The tensors whose version counters show a change that went round the fence.
     watched: list[tuple[str, Tensor]] = field(default_factory=list)
+    # The weights of which every rank should hold the same copy.
+    replicas: list[tuple[str, Tensor]] = field(default_factory=list)
 
 
 class Want(Struct, frozen=True):

@@ -65,6 +65,7 @@ class Loaded:
     is_full: bool
     notes: list[str]
     nbytes: int  # that were restored
+    apart: frozenset[str]  # what a later save should store for each rank
 
 
 class Loading:
@@ -167,6 +168,11 @@ class Loading:
             if self._commit and manifest.finite is False:
                 note = non_finite_note(storage, self._commit, request.run)
                 target.notes.insert(0, note)
+            if manifest.unequal:
+                target.notes.append(
+                    f"The saved ranks' copies of {some(manifest.unequal)} differed, and "
+                    "the checkpoint holds a part of each. Every rank now has that mix."
+                )
             target.prepare()
 
         def apply() -> Loaded:
@@ -186,7 +192,9 @@ class Loading:
                 tensors = {want.tensor.name: want.tensor for want in target.wants}
                 nbytes = sum(tensor.nbytes for tensor in tensors.values())
             found = replace(checkpoint, notes=passed_over)
-            return Loaded(found, manifest.lineage, target.is_full, notes, nbytes)
+            buffers = (t.name for t in manifest.tensors if t.kind == "buffer")
+            apart = frozenset((*buffers, *manifest.unequal))
+            return Loaded(found, manifest.lineage, target.is_full, notes, nbytes, apart)
 
         return apply
 

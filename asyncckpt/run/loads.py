@@ -171,6 +171,7 @@ def _finish(
     folder = Location.parse(checkpoint.path)
     if loaded.is_full and run.location in (asked.location, folder.parent):
         run.history.resume(loaded.lineage, checkpoint._origin.saved_as, seen)
+    run.history.apart |= loaded.apart
     if folder.parent == run.location:
         run.history.note_load(folder.name)
     if not asked.only:

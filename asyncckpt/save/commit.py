@@ -55,6 +55,7 @@ class Ack(Struct, frozen=True):
     announced: list[TensorInfo]  # each tensor comes from one rank at most
     stall: float
     waited: float
+    unequal: list[str] = []  # replicated weights that differ from rank 0's
 
 
 def name_attempt(
@@ -164,6 +165,7 @@ def build_manifest(
         groups=state.groups,
         tensors=listed + announced,
         attachments=[file for files in hooked for file in files] if hooked else None,
+        unequal=sorted({name for ack in acks for name in ack.unequal}),
         finite=finite if any(ack.files.has_weights for ack in acks) else None,
     )
 
@@ -202,6 +204,16 @@ def warn_if_non_finite(
         f", on rank {next(iter(found))}" if len(acks) > 1 else "",
         history.last_finite_hint,
     )
+
+
+def warn_if_unequal(attempt: Attempt, names: list[str]) -> None:
+    if names:
+        logger.warning(
+            "The ranks' copies of %s differ, though they should be replicas. Step %d "
+            "holds a part of each copy. Later saves store each rank's own.",
+            some(names),
+            attempt.step,
+        )
 
 
 def _missing(storage: Storage, folder: str, acks: list[Ack]) -> dict[str, int]:

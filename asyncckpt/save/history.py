@@ -34,6 +34,8 @@ class History:
     spared: set[str] = field(default_factory=set)
     # Folders that `on_commit` has yet to finish with: counted, but not deleted.
     in_use: set[str] = field(default_factory=set)
+    # Names that are stored for each rank, even if they are replicated weights.
+    apart: frozenset[str] = frozenset()
     records: dict[str, Record] = field(default_factory=dict)  # by folder
     earlier: Earlier = field(default_factory=Earlier)
     is_closed: bool = False  # by a handle, since the last commit

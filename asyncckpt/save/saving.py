@@ -30,6 +30,7 @@ from asyncckpt.save.commit import (
     name_attempt,
     refuse_if_overtaken,
     warn_if_non_finite,
+    warn_if_unequal,
 )
 from asyncckpt.save.history import History
 from asyncckpt.save.late_files import LateFiles, store_late_files
@@ -63,6 +64,7 @@ class Committed(Struct, frozen=True):
     metadata: bytes
     stall: float
     waited: float
+    unequal: list[str]
 
 
 class _Start(Struct, frozen=True):
@@ -70,6 +72,7 @@ class _Start(Struct, frozen=True):
 
     attempt: Attempt
     expendable: list[Expendable]
+    replicas: dict[str, int]  # hashes of its own copies
 
 
 class Saving:
@@ -94,6 +97,7 @@ class Saving:
         told = meeting.announce(self._start)
         start = msgspec.convert(told, _Start, from_attributes=True)
         self.attempt = start.attempt
+        self._unequal = request.snapshot.replicas.differing(start.replicas)
         if storage.location.is_local:
             self._storage = DiskSave(storage, start.attempt, start.expendable)
         if history.seen:
@@ -107,8 +111,10 @@ class Saving:
             if self._meeting.rank == 0 and isinstance(self._storage, DiskSave):
                 self._storage.unlock()
         self._history.note_commit(self.attempt, self._fingerprint)
+        self._history.apart |= frozenset(committed.unequal)
         self.durable_seconds = time.monotonic() - self._request.started
         if self._meeting.rank == 0:
+            warn_if_unequal(self.attempt, committed.unequal)
             with self._meeting.busy():
                 warn_if_non_finite(
                     self._storage, self._history, self.attempt, self._acks
@@ -140,7 +146,7 @@ class Saving:
         if storage.location.is_local and retention.deletes:
             expendable = find_expendable(storage, retention, history, attempt, folders)
         history.is_pruned = False
-        return _Start(attempt, expendable)
+        return _Start(attempt, expendable, request.snapshot.replicas.hashes())
 
     def _take_fingerprint(self) -> None:
         snapshot = self._request.snapshot
@@ -200,6 +206,7 @@ class Saving:
             shares.announced,
             request.stall + snapshot.stall,
             request.waited,
+            self._unequal,
         )
 
     def _agree(self, ack: Ack) -> Committed:
@@ -211,8 +218,9 @@ class Saving:
             # Rank 0 has our word, so it may have committed before it fell silent.
             if meeting.rank and (manifest := self._find_manifest()):
                 self._rank_0_is_gone = True
+                metadata = bytes(manifest.metadata)
                 return Committed(
-                    manifest.nbytes, bytes(manifest.metadata), ack.stall, ack.waited
+                    manifest.nbytes, metadata, ack.stall, ack.waited, manifest.unequal
                 )
             # A verdict that came before the approval rules a commit out.
             if approved is None and (meeting.has_failed or meeting.rank == 0):
@@ -237,7 +245,9 @@ class Saving:
         with self._naming_rival():
             check_visible(self._storage, self.attempt.folder, acks)
         stall, waited = max(a.stall for a in acks), max(a.waited for a in acks)
-        return Committed(manifest.nbytes, request.metadata, stall, waited)
+        return Committed(
+            manifest.nbytes, request.metadata, stall, waited, manifest.unequal
+        )
 
     def _write_manifest(self) -> None:
         storage, attempt, seen = self._storage, self.attempt, self._history.seen

@@ -23,6 +23,7 @@ from asyncckpt.interrupts import Mutex, always
 from asyncckpt.memory import Buffer, pool
 from asyncckpt.save import buffers, changes, cuda
 from asyncckpt.save.plan import Copy, Plan, make_plan
+from asyncckpt.save.replicas import ReplicaSample
 
 _LAST_WAIT_SECONDS = 10.0
 # A GPU copies less than this as quickly as it takes its checksum.
@@ -95,6 +96,7 @@ class Snapshot:
         )
         try:
             with torch.no_grad():
+                self.replicas = ReplicaSample(state.replicas)
                 self._start()
             if state.fence and state.watched:
                 state.fence(self._fence)
@@ -104,7 +106,7 @@ class Snapshot:
                 self.complete(_LAST_WAIT_SECONDS)
             self.release()
             raise
-        state.sources, state.fence = [], None
+        state.sources, state.replicas, state.fence = [], [], None
 
     @property
     def buffer(self) -> Buffer:

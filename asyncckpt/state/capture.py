@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from msgspec import UNSET
-from msgspec.structs import replace
 from torch import Tensor
 
 from asyncckpt.errors import CheckpointError, UnsupportedStateError, UsageError
@@ -47,8 +46,11 @@ _NUMBER = whole(())
 _T = TypeVar("_T")
 
 
-def capture(job: Job, *, overlap: bool = False) -> State:
-    """Freeze the Python values, and list the memory that is left to copy."""
+def capture(job: Job, *, overlap: bool = False, apart: Container[str] = ()) -> State:
+    """Freeze the Python values, and list the memory that is left to copy.
+
+    Each rank stores its own copy of the replicated weights named in ``apart``.
+    """
     if job.is_accumulating:
         raise UsageError(
             "save was called in the middle of gradient accumulation, so a resumed run "
@@ -70,7 +72,7 @@ def capture(job: Job, *, overlap: bool = False) -> State:
             job = job.again()
         if job.layout.lazy:
             raise lazy_error(job.layout.lazy[0])
-        return _Capture(job, overlap).run(random, extras)
+        return _Capture(job, overlap, apart).run(random, extras)
 
 
 def describe_models(job: Job) -> dict[str, dict[str, Any]]:
@@ -82,8 +84,8 @@ def describe_models(job: Job) -> dict[str, dict[str, Any]]:
 
 
 class _Capture:
-    def __init__(self, job: Job, overlap: bool) -> None:
-        self._job, self._overlap = job, overlap
+    def __init__(self, job: Job, overlap: bool, apart: Container[str]) -> None:
+        self._job, self._overlap, self._apart = job, overlap, apart
         self._state = State(job.strategy, job.tensor_parallel, job.layout.groups)
         self._numbers: dict[int, int] = {}
 
@@ -111,11 +113,15 @@ class _Capture:
         for param in model.weights:
             if param.stored_as is not None:
                 continue
-            if param.volatile and _is_replica(param, self._job.layout):
-                # Each rank's forward pass changes its copy, as it does a buffer.
-                self._add(replace(param, rule=None), "buffer")
-            else:
-                self._add(param, "weight", fenced and not param.volatile)
+            if _is_replica(param, self._job.layout):
+                if param.volatile or param.name in self._apart:
+                    # Each rank's forward pass changes its copy, as it does a buffer.
+                    param.rule = None  # and so may its optimizer state
+                    self._add(param, "buffer")
+                    continue
+                if param.data is param.live:
+                    self._state.replicas.append((param.name, param.data))
+            self._add(param, "weight", fenced and not param.volatile)
         for param in model.buffers:
             self._add(param, "buffer")
         for coded in (*extras.skipped, *model.blocked):

@@ -15,9 +15,11 @@ from asyncckpt import (
     UnsupportedStateError,
     UsageError,
     list_checkpoints,
+    open_checkpoint,
 )
 from tests.faults.job import from_all
 from tests.resume.harness import Job, digests, launches
+from tests.run.helpers import logged
 from tests.support.strategies import TinyLM, make_accelerator
 
 
@@ -81,10 +83,39 @@ def ddp_under_torch_compile_is_stored_once(path):
 
 def rows_that_each_forward_pass_renormalises(path):
     accelerator = make_accelerator("ddp")
-    model = accelerator.prepare(nn.Embedding(4096, 64, max_norm=1.0))
+    model = nn.Embedding(4096, 64, max_norm=1.0)
+    adam = torch.optim.Adam(model.parameters(), weight_decay=0.1)
+    model, _ = accelerator.prepare(model, adam)
     model(torch.arange(dist.get_rank(), 4096, 2)).sum().backward()
-    assert len(set(from_all(repr(digests(model.state_dict()))))) == 2
+    adam.step()
+    moments = digests(adam.state[model.module.weight])
+    assert len(set(from_all(repr(moments)))) == 2
     assert_comes_back(accelerator, model, path)
+    assert digests(adam.state[model.module.weight]) == moments
+
+
+class Codebook(nn.Linear):
+    """Its forward pass moves a weight towards this rank's batch."""
+
+    def forward(self, x):
+        self.weight.data.lerp_(x.mean(0), 0.1)
+        return super().forward(x)
+
+
+def a_weight_that_a_forward_pass_writes_to(path):
+    torch.manual_seed(dist.get_rank())
+    model = nn.parallel.DistributedDataParallel(Codebook(256, 256))
+    model(torch.randn(2, 256)).sum().backward()
+    with logged("WARNING") as warned:
+        AsyncCheckpointer({"model": model}, path).save(0).result()
+        assert_comes_back({"model": model}, model, path)
+    assert len(warned) == (dist.get_rank() == 0)
+    assert all("copies of model/weight differ" in line for line in warned)
+
+    restarted = AsyncCheckpointer({"model": model}, path / "restarted")
+    assert "holds a part of each" in restarted.load(open_checkpoint(path, 0)).notes[0]
+    model(torch.randn(2, 256)).sum().backward()
+    assert_comes_back({"model": model}, model, path / "restarted")
 
 
 def ddp_after_gc_freeze_is_stored_once(path):
@@ -176,6 +207,7 @@ KEPT = (
     a_layer_thawed_after_ddp,
     a_layer_that_ddp_ignores,
     rows_that_each_forward_pass_renormalises,
+    a_weight_that_a_forward_pass_writes_to,
     ddp_after_gc_freeze_is_stored_once,
     ddp_under_torch_compile_is_stored_once,
     shards_beside_an_axis_that_no_weight_lies_on,

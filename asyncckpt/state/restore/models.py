@@ -59,6 +59,7 @@ def _one_copy(context: Context, param: Param, stored: TensorInfo) -> TensorInfo:
     """Choose among the copies of a weight that each rank's forward pass had changed."""
     ranks = len(context.job.layout.ranks)
     if context.same_ranks and (param.rule is None or param.rule.replicas == ranks):
+        param.rule = None  # Its optimizer state is each rank's own too.
         return stored
     context.notes.append(
         f"Each saved rank had changed its own copy of {param.name}. This is rank 0's."
