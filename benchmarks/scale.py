@@ -142,7 +142,8 @@ def _crowd(
 
     def play(rank: int) -> None:
         start.wait()
-        _save(peers[rank], run, None, lambda _: acks[rank])
+        snapshot = SimpleNamespace(replicas=ReplicaSample([]))
+        _save(peers[rank], run, snapshot, lambda _: acks[rank])
 
     def await_rank_0(number: int) -> None:
         if control.add(f"ready/{number}", len(acks)) == size - 1:

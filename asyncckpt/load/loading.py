@@ -170,8 +170,8 @@ class Loading:
                 target.notes.insert(0, note)
             if manifest.unequal:
                 target.notes.append(
-                    f"The saved ranks' copies of {some(manifest.unequal)} differed, and "
-                    "the checkpoint holds a part of each. Every rank now has that mix."
+                    f"The ranks' copies of {some(manifest.unequal)} differed, and the "
+                    "checkpoint holds a part of each. Every rank now has that mix."
                 )
             target.prepare()
 

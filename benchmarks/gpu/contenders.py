@@ -96,8 +96,11 @@ class TunedDcp(Contender):
             use_async_staging=process,
             use_non_blocking_copy=on_gpu and process,
         )
+        stager = DefaultStager(staging)
+        # torch 2.11 closes this after each save, which frees its buffers and breaks it.
+        stager._state_dict_stager.close = lambda: None
         self._options = {
-            "async_stager": DefaultStager(staging),
+            "async_stager": stager,
             "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
             "async_checkpointer_type": AsyncCheckpointerType[
                 "PROCESS" if process else "THREAD"

@@ -19,7 +19,9 @@ WHEELS, OVERLAY = Path("wheels"), Path(".tools/gpu")
 
 def requirements() -> list[str]:
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-    return project["dependencies"] + project["optional-dependencies"]["deepspeed"]
+    deepspeed = project["optional-dependencies"]["deepspeed"]
+    # accelerate asks for the version of transformers as it sets DeepSpeed up.
+    return [*project["dependencies"], *deepspeed, "transformers"]
 
 
 def gather_wheels(python_version: str) -> None:
