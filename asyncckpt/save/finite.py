@@ -46,11 +46,12 @@ class _Span:
 
     def looks_finite(self, buffer: Bytes, stride: int) -> bool:
         data = buffer[self.bounds[0] : self.bounds[-1]]
-        if stride > 1:
-            lines = data[: data.size - data.size % _LINE_BYTES].view(f"V{_LINE_BYTES}")
-            sample = lines[::stride].copy().view(np.uint8)
-            data = np.concatenate([sample, self.ends(buffer)])
-        return all_finite(data, self.dtype)
+        if stride == 1:
+            return all_finite(data, self.dtype)
+        # A view: copies would stay in the heap of each writing thread.
+        lines = data[: data.size - data.size % _LINE_BYTES].reshape(-1, _LINE_BYTES)
+        sample = lines[::stride], self.ends(buffer)
+        return all(all_finite(part, self.dtype) for part in sample)
 
     def first_non_finite(self, buffer: Bytes) -> str:
         return next(
