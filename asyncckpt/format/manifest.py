@@ -107,6 +107,7 @@ class Index(Struct, frozen=True):
     own: list[TensorInfo]  # the tensors that it stored apart from other ranks
     values: dict[str, Raw]
     frozen: list[str] = []  # of the float weights in `pieces`, those that do not train
+    weights: list[str] = []  # of the buffers in `own`, those that are weights
 
 
 class _Version(Struct):

@@ -72,6 +72,7 @@ class Piece(Struct, frozen=True, gc=False):
     fenced: bool = False  # changed by nothing but an optimizer's step
     scattered: bool = False  # known only to the ranks that hold some of it
     announces: bool = False  # scattered, and this rank tells rank 0 of it
+    is_weight: bool = False  # though its kind is "buffer", as each rank's copy differs
 
 
 @dataclass

@@ -32,7 +32,8 @@ class ValueCheck:
                 tensor = own.get(name) or reader.saved.tensors.get(name)
                 if not (tensor and can_be_non_finite(tensor.dtype)):
                     continue
-                if tensor.kind == "weight" and name not in frozen:
+                is_weight = tensor.kind == "weight" or name in index.weights
+                if is_weight and name not in frozen:
                     self._weights.add(tensor.name)
                 for piece in stored_pieces(index, tensor):
                     stop = piece.at + piece.region.numel * ITEMSIZE[tensor.dtype]

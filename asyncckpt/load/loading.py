@@ -65,7 +65,7 @@ class Loaded:
     is_full: bool
     notes: list[str]
     nbytes: int  # that were restored
-    apart: frozenset[str]  # what a later save should store for each rank
+    per_rank_names: frozenset[str]  # what a later save should store for each rank
 
 
 class Loading:
@@ -193,8 +193,8 @@ class Loading:
                 nbytes = sum(tensor.nbytes for tensor in tensors.values())
             found = replace(checkpoint, notes=passed_over)
             buffers = (t.name for t in manifest.tensors if t.kind == "buffer")
-            apart = frozenset((*buffers, *manifest.unequal))
-            return Loaded(found, manifest.lineage, target.is_full, notes, nbytes, apart)
+            names = frozenset((*buffers, *manifest.unequal))
+            return Loaded(found, manifest.lineage, target.is_full, notes, nbytes, names)
 
         return apply
 

@@ -24,7 +24,7 @@ from asyncckpt.run.options import Options, flag_of
 from asyncckpt.run.run import Run, all_runs
 from asyncckpt.run.saves import warn_of_hooks
 from asyncckpt.save import buffers
-from asyncckpt.save.writers import Seen, survey
+from asyncckpt.save.writers import KnownFolders, survey
 from asyncckpt.state.estimate import expected_bytes
 from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.restore import Restoration
@@ -145,7 +145,7 @@ def _request(run: Run, source: Source, options: Options, asked: _Asked) -> Reque
     )
 
 
-def _survey(run: Storage, asked: _Asked) -> Seen | None:
+def _survey(run: Storage, asked: _Asked) -> KnownFolders | None:
     """What the run holds, if this load is from it."""
     if asked.location == run.location:
         return survey(run)
@@ -165,13 +165,13 @@ def _candidates(storage: Storage, run: Run, asked: _Asked) -> Iterator[Commit]:
 
 
 def _finish(
-    run: Run, loaded: Loaded, asked: _Asked, seen: Seen | None, seconds: float
+    run: Run, loaded: Loaded, asked: _Asked, seen: KnownFolders | None, seconds: float
 ) -> Checkpoint:
     checkpoint = loaded.checkpoint
     folder = Location.parse(checkpoint.path)
     if loaded.is_full and run.location in (asked.location, folder.parent):
         run.history.resume(loaded.lineage, checkpoint._origin.saved_as, seen)
-    run.history.apart |= loaded.apart
+    run.history.per_rank_names |= loaded.per_rank_names
     if folder.parent == run.location:
         run.history.note_load(folder.name)
     if not asked.only:

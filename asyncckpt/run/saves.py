@@ -151,7 +151,7 @@ class _Save:
         partial_loads.refuse_save(job)
         models = [view.root for view in job.models.values()]
         run.history.note_models(models or [m.obj for m in job.objects.values()])
-        state = capture(job, overlap=overlap, apart=run.history.apart)
+        state = capture(job, overlap=overlap, per_rank_names=run.history.per_rank_names)
         if overlap:
             run.fence = self._fence = fence = Fence(job)
             state.fence = lambda wait: fence.put_up(entry_point(wait))

@@ -24,7 +24,7 @@ from asyncckpt.log import logger
 from asyncckpt.save.history import History
 from asyncckpt.save.shares import MODULUS, weigh
 from asyncckpt.save.upload import Uploaded
-from asyncckpt.save.writers import Seen, find_rival, refusal, serial_for, survey
+from asyncckpt.save.writers import KnownFolders, find_rival, refusal, serial_for, survey
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import (
     Folder,
@@ -86,13 +86,13 @@ def name_attempt(
     return attempt
 
 
-def refuse_if_overtaken(storage: Storage, seen: Seen, attempt: Attempt) -> None:
+def refuse_if_overtaken(storage: Storage, seen: KnownFolders, attempt: Attempt) -> None:
     if rival := find_rival(storage, attempts_among(storage.list()), seen, attempt):
         raise refusal(storage, attempt, rival)
 
 
 def confirm_commit(
-    storage: Storage, seen: Seen, attempt: Attempt, acks: list[Ack]
+    storage: Storage, seen: KnownFolders, attempt: Attempt, acks: list[Ack]
 ) -> None:
     """Take the commit back if this process was overtaken on its way there.
 

@@ -69,10 +69,14 @@ class WeightCheck:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.frozen: list[str] = []
+        self.stored_as_buffers: list[str] = []
         trainable = set()
         for piece, share in plan.shares.parts:
             tensor = piece.tensor
-            if tensor.kind == "weight" and can_be_non_finite(tensor.dtype):
+            if piece.is_weight:
+                self.stored_as_buffers.append(tensor.name)
+            is_weight = tensor.kind == "weight" or piece.is_weight
+            if is_weight and can_be_non_finite(tensor.dtype):
                 if not piece.frozen:
                     trainable.add(tensor.name)
                 elif share.numel:

@@ -11,7 +11,7 @@ from asyncckpt.save.finite import WeightCheck
 from asyncckpt.save.plan import Plan
 from asyncckpt.save.retention import Record
 from asyncckpt.save.reuse import Earlier
-from asyncckpt.save.writers import Seen
+from asyncckpt.save.writers import KnownFolders
 
 _Models = list[Callable[[], object]]  # weak references
 
@@ -29,13 +29,13 @@ class History:
     """Only one save or load uses it at a time."""
 
     lineage: str | None = None  # until the first save, or a full load from the run
-    seen: Seen | None = None  # on rank 0, from its first load or save on
+    seen: KnownFolders | None = None  # on rank 0, from its first load or save on
     # Folders that are damaged, or whose commit may yet land: not counted, not deleted.
     spared: set[str] = field(default_factory=set)
     # Folders that `on_commit` has yet to finish with: counted, but not deleted.
     in_use: set[str] = field(default_factory=set)
     # Names that are stored for each rank, even if they are replicated weights.
-    apart: frozenset[str] = frozenset()
+    per_rank_names: frozenset[str] = frozenset()
     records: dict[str, Record] = field(default_factory=dict)  # by folder
     earlier: Earlier = field(default_factory=Earlier)
     is_closed: bool = False  # by a handle, since the last commit
@@ -92,7 +92,7 @@ class History:
         self.lineage, self._last, self._is_resumed = lineage, None, False
         self.is_pruned, self.last_finite_hint = False, None
 
-    def resume(self, lineage: str, saved_as: str, seen: Seen | None) -> None:
+    def resume(self, lineage: str, saved_as: str, seen: KnownFolders | None) -> None:
         """Go on from a checkpoint of the run, which looked as ``seen`` at the load."""
         self.begin(lineage)
         self._is_resumed = True
@@ -100,7 +100,7 @@ class History:
         if seen:
             seen.settled.add(saved_as)
 
-    def note_empty_run(self, seen: Seen | None) -> None:
+    def note_empty_run(self, seen: KnownFolders | None) -> None:
         """A load found no checkpoint, so this job is to be the run's first."""
         self._note_survey(seen)
         if seen:
@@ -110,7 +110,7 @@ class History:
         """The next save may copy what is unchanged from this folder of the run."""
         self.earlier = Earlier(folder)
 
-    def _note_survey(self, seen: Seen | None) -> None:
+    def _note_survey(self, seen: KnownFolders | None) -> None:
         if seen and self.seen:  # a commit of its own may yet land
             seen.settled |= self.seen.settled
         self.seen = seen

@@ -11,7 +11,7 @@ from asyncckpt.format.values import decode_metadata
 from asyncckpt.log import logger
 from asyncckpt.save.history import History
 from asyncckpt.save.retention import Record, Retention
-from asyncckpt.save.writers import Seen
+from asyncckpt.save.writers import KnownFolders
 from asyncckpt.storage import Storage, in_parallel
 from asyncckpt.storage.catalog import (
     Folder,
@@ -157,7 +157,7 @@ def _read(
     return records, [folder for folder in folders if folder.name in uncommitted]
 
 
-def _has_ended(storage: Storage, seen: Seen, folder: Folder) -> bool:
+def _has_ended(storage: Storage, seen: KnownFolders, folder: Folder) -> bool:
     """Whether another process's unfinished save will go no further.
 
     Without a lock to tell, one that was there at the load counts as a dead job's.
@@ -167,7 +167,7 @@ def _has_ended(storage: Storage, seen: Seen, folder: Folder) -> bool:
 
 
 def _killed_saves(
-    storage: Storage, seen: Seen, attempt: Attempt, folders: list[Folder]
+    storage: Storage, seen: KnownFolders, attempt: Attempt, folders: list[Folder]
 ) -> list[str]:
     """Other processes' unfinished saves that have ended.
 

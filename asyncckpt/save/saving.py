@@ -111,7 +111,7 @@ class Saving:
             if self._meeting.rank == 0 and isinstance(self._storage, DiskSave):
                 self._storage.unlock()
         self._history.note_commit(self.attempt, self._fingerprint)
-        self._history.apart |= frozenset(committed.unequal)
+        self._history.per_rank_names |= frozenset(committed.unequal)
         self.durable_seconds = time.monotonic() - self._request.started
         if self._meeting.rank == 0:
             warn_if_unequal(self.attempt, committed.unequal)

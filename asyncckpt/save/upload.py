@@ -61,7 +61,14 @@ def upload(
     files = in_parallel(write_shard, range(len(plan.files)), storage.concurrency)
     values = {name: Raw(data) for name, data in snapshot.state.values.items()}
     index = encode_index(
-        Index(files, plan.pieces, plan.shares.own, values, weights.frozen)
+        Index(
+            files,
+            plan.pieces,
+            plan.shares.own,
+            values,
+            weights.frozen,
+            weights.stored_as_buffers,
+        )
     )
     go_on()
     name = storage.write(

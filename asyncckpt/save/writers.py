@@ -16,7 +16,7 @@ from asyncckpt.storage.catalog import Folder, find_folders, has_manifest, next_s
 
 
 @dataclass
-class Seen:
+class KnownFolders:
     """The folders that this process knows of, by the names that they were saved as."""
 
     # Its own attempts, and what was committed or overtaken at its last load or commit.
@@ -25,6 +25,8 @@ class Seen:
     unfinished: set[str] = field(default_factory=set)
     # The load found nothing, so whoever has saved since has begun the same job.
     any_lineage: bool = False
+    # By lineage. A job that was overtaken stays so, even once its steps are higher.
+    rivals: dict[str, Folder] = field(default_factory=dict)
 
     def is_new(self, folder: Folder) -> bool:
         """Whether another process has begun this save since the load."""
@@ -54,9 +56,9 @@ class Seen:
         self.any_lineage &= bool(lineages - {own.attempt.lineage})
 
 
-def survey(storage: Storage, folders: list[Folder] | None = None) -> Seen:
+def survey(storage: Storage, folders: list[Folder] | None = None) -> KnownFolders:
     """Look at the run. It takes one small read for each lineage and unfinished save."""
-    seen = Seen()
+    seen = KnownFolders()
     highest: dict[str, int] = {}  # by lineage, the steps of later commits
     for folder in reversed(find_folders(storage) if folders is None else folders):
         if not (attempt := folder.saved_as):
@@ -71,7 +73,7 @@ def survey(storage: Storage, folders: list[Folder] | None = None) -> Seen:
 
 
 def find_rival(
-    storage: Storage, folders: list[Folder], seen: Seen, attempt: Attempt
+    storage: Storage, folders: list[Folder], seen: KnownFolders, attempt: Attempt
 ) -> Folder | None:
     """The newest rival of ``attempt`` among ``folders``."""
     for folder in reversed(folders):
@@ -82,8 +84,9 @@ def find_rival(
             and seen.contends(other, attempt.lineage, attempt.step)
             and has_manifest(storage, folder)
         ):
-            return folder
-    return None
+            seen.rivals[attempt.lineage] = folder
+            break
+    return seen.rivals.get(attempt.lineage)
 
 
 def refusal(storage: Storage, attempt: Attempt, rival: Folder) -> UsageError:
@@ -97,7 +100,9 @@ def refusal(storage: Storage, attempt: Attempt, rival: Folder) -> UsageError:
     )
 
 
-def serial_for(folders: list[Folder], seen: Seen, lineage: str, step: int) -> int:
+def serial_for(
+    folders: list[Folder], seen: KnownFolders, lineage: str, step: int
+) -> int:
     """One above the highest, unless a successor is still writing a later step.
 
     Then it is that save's, which puts this one just before it in the run's order.

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 from msgspec import UNSET
+from msgspec.structs import replace
 from torch import Tensor
 
 from asyncckpt.errors import CheckpointError, UnsupportedStateError, UsageError
 from asyncckpt.format.pieces import Component, Kind, Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.state import dtensor, rng
-from asyncckpt.state.data import members
+from asyncckpt.state.data import stateful_loaders
 from asyncckpt.state.describe import describe
 from asyncckpt.state.details import details_of
 from asyncckpt.state.extras import Extras, read_extras, warn_of_skipped_code
@@ -46,10 +47,12 @@ _NUMBER = whole(())
 _T = TypeVar("_T")
 
 
-def capture(job: Job, *, overlap: bool = False, apart: Container[str] = ()) -> State:
+def capture(
+    job: Job, *, overlap: bool = False, per_rank_names: Container[str] = ()
+) -> State:
     """Freeze the Python values, and list the memory that is left to copy.
 
-    Each rank stores its own copy of the replicated weights named in ``apart``.
+    Each rank stores its own copy of the replicated weights named in ``per_rank_names``.
     """
     if job.is_accumulating:
         raise UsageError(
@@ -65,14 +68,14 @@ def capture(job: Job, *, overlap: bool = False, apart: Container[str] = ()) -> S
     # A state_dict may draw random numbers, and a save must not change the run.
     with rng.unchanged(job.device, random):
         extras = {
-            name: _asked(name, partial(read_extras, view, job.layout))
+            name: _call_state_dict(name, partial(read_extras, view, job.layout))
             for name, view in job.models.items()
         }
         if any(found.replaced_tensors for found in extras.values()):
             job = job.again()
         if job.layout.lazy:
             raise lazy_error(job.layout.lazy[0])
-        return _Capture(job, overlap, apart).run(random, extras)
+        return _Capture(job, overlap, per_rank_names).run(random, extras)
 
 
 def describe_models(job: Job) -> dict[str, dict[str, Any]]:
@@ -84,8 +87,8 @@ def describe_models(job: Job) -> dict[str, dict[str, Any]]:
 
 
 class _Capture:
-    def __init__(self, job: Job, overlap: bool, apart: Container[str]) -> None:
-        self._job, self._overlap, self._apart = job, overlap, apart
+    def __init__(self, job: Job, overlap: bool, per_rank_names: Container[str]) -> None:
+        self._job, self._overlap, self._per_rank_names = job, overlap, per_rank_names
         self._state = State(job.strategy, job.tensor_parallel, job.layout.groups)
         self._numbers: dict[int, int] = {}
 
@@ -114,19 +117,21 @@ class _Capture:
             if param.stored_as is not None:
                 continue
             if _is_replica(param, self._job.layout):
-                if param.volatile or param.name in self._apart:
+                if param.volatile or param.name in self._per_rank_names:
                     # Each rank's forward pass changes its copy, as it does a buffer.
                     param.rule = None  # and so may its optimizer state
                     self._add(param, "buffer")
+                    pieces = self._state.pieces
+                    pieces[-1] = replace(pieces[-1], is_weight=True)
                     continue
                 if param.data is param.live:
                     self._state.replicas.append((param.name, param.data))
             self._add(param, "weight", fenced and not param.volatile)
         for param in model.buffers:
             self._add(param, "buffer")
-        for coded in (*extras.skipped, *model.blocked):
-            if coded.edits_state:
-                warn_of_skipped_code(f"A sharded {type(coded.module).__name__}")
+        for custom in (*extras.skipped, *model.blocked):
+            if custom.edits_state:
+                warn_of_skipped_code(f"A sharded {type(custom.module).__name__}")
         packer = Packer(name, self._job, self._add)
         entries = packer.node(extras.entries)
         details = details_of(model, extras, packer)
@@ -135,12 +140,12 @@ class _Capture:
     def _object(self, name: str, member: Member) -> None:
         obj, launch = member.obj, self._job.launch
         packer = Packer(name, self._job, self._add, HeldWeights(obj))
-        state = packer.node(_asked(name, obj.state_dict))
+        state = packer.node(_call_state_dict(name, obj.state_dict))
         details: Any = UNSET
         if is_scheduler(obj):
             details = launch.of_scheduler(obj)
-        elif members.is_loader(obj):
-            details = members.shape_of(obj)
+        elif stateful_loaders.is_loader(obj):
+            details = stateful_loaders.shape_of(obj)
         component = Component(member.kind, type(obj).__name__, pace=member.pace)
         self._state.components[name] = component
         self._state.values[name] = packer.finish(state, details)
@@ -183,11 +188,13 @@ class _Capture:
     ) -> None:
         packer = Packer(name, self._job, self._add)
         self._state.components[name] = component
-        self._state.values[name] = packer.finish(packer.node(_asked(name, read)))
+        self._state.values[name] = packer.finish(
+            packer.node(_call_state_dict(name, read))
+        )
 
     def _optimizer(self, name: str, view: OptimizerView) -> None:
         packer, family = Packer(name, self._job, self._add), view.family
-        state_dict = _asked(
+        state_dict = _call_state_dict(
             name, partial(hooked_state_dict if family else state_dict_of, view)
         )
         groups = [
@@ -202,7 +209,9 @@ class _Capture:
             saved.added = packer.node(added or None, "added")
         else:
             labels = view.labels()
-            state_dict = state_dict or _asked(name, partial(state_dict_of, view))
+            state_dict = state_dict or _call_state_dict(
+                name, partial(state_dict_of, view)
+            )
             state = labelled_state(view, state_dict, labels)
             saved = SavedOptimizer(
                 None, groups, labels, packer.node(state, kind="moment")
@@ -283,7 +292,7 @@ def _is_replica(param: Param, layout: Layout) -> bool:
     return param.rule is not None and param.rule.replicas == len(layout.ranks) > 1
 
 
-def _asked(name: str, read: Callable[[], _T]) -> _T:
+def _call_state_dict(name: str, read: Callable[[], _T]) -> _T:
     try:
         return read()
     except CheckpointError:

@@ -34,15 +34,15 @@ def details_of(view: ModelView, extras: Extras, packer: Packer) -> ModelDetails:
     if 2 * len(details.frozen) > len(view.weights):
         details.frozen = []
         details.trained = [p.name for p in view.weights if not p.frozen]
-    if not (view.coded or view.adapters):
+    if not (view.custom_modules or view.adapters):
         return details
     details.keys = packer.node(
         {name: _fields(keys) for name, keys in extras.keys.items()}, "keys"
     )
     details.versions = {
-        coded.name: coded.module._version
-        for coded in view.coded
-        if coded.module._version != 1
+        custom.name: custom.module._version
+        for custom in view.custom_modules
+        if custom.module._version != 1
     }
     states = {name: adapters.state_of(layer) for name, layer in view.adapters.items()}
     details.adapters = packer.node({k: v for k, v in states.items() if v}, "adapters")

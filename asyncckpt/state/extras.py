@@ -18,7 +18,7 @@ from asyncckpt.log import logger
 from asyncckpt.state.dtensor import local_of
 from asyncckpt.state.guard import storage_id
 from asyncckpt.state.models import ModelView
-from asyncckpt.state.own_code import Coded
+from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.params import Layout
 from asyncckpt.state.subtree import Subtree
 
@@ -37,22 +37,22 @@ class Extras:
 
     entries: dict[str, dict[str, Any]] = field(default_factory=dict)
     keys: dict[str, Keys] = field(default_factory=dict)
-    skipped: list[Coded] = field(default_factory=list)  # whose code would gather
+    skipped: list[CustomModule] = field(default_factory=list)  # whose code would gather
     replaced_tensors: bool = False  # so the model has to be looked at again
 
 
 def read_extras(view: ModelView, layout: Layout) -> Extras:
     extras, outer = Extras(), None
-    for at, coded in enumerate(view.coded):
-        if outer and outer.contains(coded):
+    for at, custom in enumerate(view.custom_modules):
+        if outer and outer.contains(custom):
             continue
-        if coded.edits_state:
-            if _read_subtree(extras, coded, view.coded[at:], layout):
-                outer = coded
+        if custom.edits_state:
+            if _read_subtree(extras, custom, view.custom_modules[at:], layout):
+                outer = custom
                 continue
-            extras.skipped.append(coded)
-        if coded.adds_state:
-            _read_module(extras, coded)
+            extras.skipped.append(custom)
+        if custom.adds_state:
+            _read_module(extras, custom)
     return extras
 
 
@@ -67,8 +67,8 @@ def warn_of_skipped_code(what: str) -> None:
     )
 
 
-def _read_module(extras: Extras, coded: Coded) -> None:
-    module, state = coded.module, dict[str, Any]()
+def _read_module(extras: Extras, custom: CustomModule) -> None:
+    module, state = custom.module, dict[str, Any]()
     before = _identities({**module._parameters, **module._buffers})
     module._save_to_state_dict(state, "", True)
     tensors = {**module._parameters, **module._buffers}
@@ -80,36 +80,36 @@ def _read_module(extras: Extras, coded: Coded) -> None:
     added |= {key: state[key] for key in keys.renamed}
     keys.renamed = {}
     if added:
-        extras.entries[coded.name] = added
-    if coded.overrides("_save_to_state_dict"):
-        extras.keys[coded.name] = keys
+        extras.entries[custom.name] = added
+    if custom.overrides("_save_to_state_dict"):
+        extras.keys[custom.name] = keys
 
 
 def _read_subtree(
-    extras: Extras, coded: Coded, following: list[Coded], layout: Layout
+    extras: Extras, custom: CustomModule, following: list[CustomModule], layout: Layout
 ) -> bool:
     """Call ``state_dict``. Returns False if a sharded module's cannot run."""
-    subtree = Subtree(coded.module, layout)
+    subtree = Subtree(custom.module, layout)
     before = _identities(subtree.tensors)
     try:
-        state = subtree.run(coded.module.state_dict, collectives=False)
+        state = subtree.run(custom.module.state_dict, collectives=False)
     except Exception:  # It may also fail on the shape or absence of a sharded weight.
         if subtree.is_sharded:
             return False
         raise
-    subtree = Subtree(coded.module, layout)
+    subtree = Subtree(custom.module, layout)
     extras.replaced_tensors |= _identities(subtree.tensors) != before
     added, keys = _split(state, subtree.tensors)
     for prefix, found in getattr(state, "_metadata", OrderedDict()).items():
         if more := {key: value for key, value in found.items() if key != "version"}:
             keys.metadata[prefix] = more
-    extras.keys[coded.name] = keys
+    extras.keys[custom.name] = keys
     # An entry is filed under the innermost module that writes any, so that it is found
     # whichever hooks the loading program has.
     writers = {
-        inner.path.removeprefix(coded.path): inner.name
+        inner.path.removeprefix(custom.path): inner.name
         for inner in following
-        if coded.contains(inner) and (inner.adds_state or inner.edits_state)
+        if custom.contains(inner) and (inner.adds_state or inner.edits_state)
     }
     for key, value in added.items():
         prefix = key

@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format.rules import Rule
 from asyncckpt.state import adapters, ddp, dtensor, fsdp1, own_code, zero
-from asyncckpt.state.own_code import Coded
+from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.params import Layout, Param, check_plain, whole_param
 
 _T = TypeVar("_T")
@@ -47,9 +47,11 @@ class ModelView:
     root: nn.Module  # with its wrappers off
     weights: list[Param] = field(default_factory=list)  # a tied one appears once
     buffers: list[Param] = field(default_factory=list)
-    coded: list[Coded] = field(default_factory=list)  # each before those inside it
+    custom_modules: list[CustomModule] = field(
+        default_factory=list
+    )  # each before those inside it
     # Wrappers with such code, which cannot run because their state_dict gathers.
-    blocked: list[Coded] = field(default_factory=list)
+    blocked: list[CustomModule] = field(default_factory=list)
     adapters: dict[str, nn.Module] = field(default_factory=dict)  # by prefix
 
 
@@ -207,9 +209,9 @@ class _Walk:
         is_root = not name
         if base is not nn.Module:
             name += _WRAPPER
-        coded = Coded(module, name, self._path_of(prefix), is_root, base)
+        custom = CustomModule(module, name, self._path_of(prefix), is_root, base)
         gathers = base is FullyShardedDataParallel or zero.is_engine(module)
-        (self.view.blocked if gathers else self.view.coded).append(coded)
+        (self.view.blocked if gathers else self.view.custom_modules).append(custom)
 
     def _path_of(self, prefix: str) -> str:
         length, path = self._path

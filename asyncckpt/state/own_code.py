@@ -30,7 +30,7 @@ _STRATEGIES = (
 
 
 @dataclass(frozen=True, eq=False)
-class Coded:
+class CustomModule:
     """A module that has saving or loading code of its own."""
 
     module: Any
@@ -79,7 +79,7 @@ class Coded:
             type(self.module), method, self.base
         )
 
-    def contains(self, other: Coded) -> bool:
+    def contains(self, other: CustomModule) -> bool:
         """Whether ``other``, which comes no earlier in the model, lies inside it."""
         return other.path.startswith(self.path)
 

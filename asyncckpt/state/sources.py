@@ -113,10 +113,6 @@ class Source:
     def loaders(self) -> list[Any]:
         return self.accelerator._dataloaders if self.accelerator else []
 
-    def name_of(self, obj: object) -> str | None:
-        """Return the key under which the mapping holds ``obj``, if it does."""
-        return next((name for name, held in self._mapping.items() if held is obj), None)
-
     @property
     def device(self) -> torch.device:
         """The device whose random numbers this rank draws."""

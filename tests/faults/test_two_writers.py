@@ -32,17 +32,13 @@ def take_over(path, options, steps=(5000,), start=None):
             job.save(checkpointer, step)
 
 
-def newest_for_a_new_job(path, options):
-    return Job().load(path, **options).step
-
-
 def test_a_save_after_the_successors_is_refused_and_deletes_nothing(store):
     new_run, options, _ = store
     job, path = Job(), new_run()
     with job.checkpointer(path, keep_last=1, **options) as frozen:
         job.save(frozen, 100)
         run_ranks(0, take_over, path, options)
-        for step in (101, 102):
+        for step in (101, 102, 6000):
             with pytest.raises(
                 UsageError, match="another process has committed step 5"
             ):
@@ -100,9 +96,9 @@ def test_every_rank_hears_of_the_refusal(tmp_path):
 def test_a_rollback_and_a_fresh_start_are_not_refused(tmp_path):
     Job().run(tmp_path, [100, 200, 300])
     run_ranks(0, take_over, tmp_path, {}, [150], 100)
-    assert run_ranks(0, newest_for_a_new_job, tmp_path, {}) == [150]
+    assert open_checkpoint(tmp_path).step == 150
     run_ranks(0, start_afresh, tmp_path)
-    assert run_ranks(0, newest_for_a_new_job, tmp_path, {}) == [1]
+    assert open_checkpoint(tmp_path).step == 1
 
 
 def start_afresh(path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 
 from asyncckpt import CheckpointError, list_checkpoints
 from asyncckpt.integrations.transformers import AsyncCheckpointMixin
@@ -18,6 +19,7 @@ from tests.integrations.trainers import (
     make_trainer,
     outcome,
     remove_step_folders,
+    steps_of,
 )
 from tests.run.helpers import logged
 from tests.support.ranks import run_ranks
@@ -149,3 +151,58 @@ def test_the_best_model_is_the_one_that_a_subclass_saved(tmp_path):
         trainer.train()
         ends.append(outcome(trainer)["weights"])
     assert ends[0] == ends[1]
+
+
+def test_code_that_reads_trainers_files_at_a_save_stops_only_itself(tmp_path):
+    class Reading(Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            (folder_of(self.args, self.state) / "trainer_state.json").read_text()
+
+    class Uploading(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if folder_of(args, state).is_dir():
+                (folder_of(args, state) / "model.safetensors").read_bytes()
+
+    settings = {"trainer_class": Reading, "callbacks": [Uploading(), Noting()]}
+    with logged("WARNING") as warned:
+        make_trainer(tmp_path, max_steps=4, **settings).train()
+    names = [line.partition(" stopped at a file")[0] for line in warned]
+    assert names == ["Reading._save_checkpoint", "Uploading.on_save"]
+    assert (tmp_path / "checkpoint-4" / "note.txt").read_text() == "4"
+
+
+@pytest.mark.parametrize(("code", "name"), [(28, "model.bin"), (2, "ema_model.bin")])
+def test_no_other_failure_is_taken_for_a_file_of_trainers(tmp_path, code, name):
+    class Failing(Trainer):
+        def _save_rng_state(self, output_dir):
+            raise OSError(code, os.strerror(code), os.path.join(output_dir, name))
+
+    trainer = make_trainer(tmp_path, trainer_class=Failing, max_steps=2)
+    with pytest.raises(OSError, match=name):
+        trainer.train()
+    assert not trainer.has_checkpoint()
+
+
+def test_a_folder_with_a_callbacks_trainer_state_is_still_ours(tmp_path):
+    class Writing(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            state.save_to_json(folder_of(args, state) / "trainer_state.json")
+
+    settings = {"callbacks": [Writing()], "save_total_limit": 1}
+    make_trainer(tmp_path, max_steps=6, **settings).train()
+    assert folders_in(tmp_path) == ["_async-checkpoints", "checkpoint-6"]
+    resumed = make_trainer(tmp_path, max_steps=7, **settings)
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-6")
+    assert steps_of(resumed).trained == [7]
+
+
+def test_the_folder_of_a_killed_save_leads_to_the_newest_checkpoint(tmp_path):
+    make_trainer(tmp_path, max_steps=4, callbacks=[Noting()]).train()
+    killed = list_checkpoints(tmp_path / "_async-checkpoints")[-1]
+    Path(killed.path, "manifest.json").unlink()
+    resumed = make_trainer(tmp_path, max_steps=3)
+    with logged("WARNING") as warned:
+        resumed.train(resume_from_checkpoint=get_last_checkpoint(tmp_path))
+    assert steps_of(resumed).trained == [3]
+    assert "checkpoint-4 was never committed" in warned[0]

@@ -17,7 +17,8 @@ from asyncckpt import (
     list_checkpoints,
     open_checkpoint,
 )
-from tests.faults.job import from_all
+from tests.cli.conftest import cli
+from tests.faults.job import Notes, from_all
 from tests.resume.harness import Job, digests, launches
 from tests.run.helpers import logged
 from tests.support.strategies import TinyLM, make_accelerator
@@ -92,6 +93,29 @@ def rows_that_each_forward_pass_renormalises(path):
     assert len(set(from_all(repr(moments)))) == 2
     assert_comes_back(accelerator, model, path)
     assert digests(adam.state[model.module.weight]) == moments
+
+
+def nan_in_a_weight_that_each_rank_stores(path):
+    model = nn.parallel.DistributedDataParallel(nn.Embedding(8, 8, max_norm=1.0))
+    with AsyncCheckpointer({"model": model}, path, keep_last=1) as checkpointer:
+        checkpointer.save(1)
+        model.module.weight.data.fill_(torch.nan)
+        checkpointer.save(2)
+    assert [checkpoint.step for checkpoint in list_checkpoints(path)] == [1, 2]
+    assert cli("verify", path, "--step", 2).code == 1
+
+
+class Reducing(Notes):
+    def state_dict(self):
+        dist.reduce(total := torch.ones(1), 0)
+        return {} if dist.get_rank() else {"total": total}
+
+
+def an_object_that_only_rank_0_has_tensors_of(path):
+    checkpointer = AsyncCheckpointer({"meter": (meter := Reducing())}, path)
+    checkpointer.save(1).result()
+    checkpointer.load()
+    assert from_all(len(meter.state)) == [1, 0]
 
 
 class Codebook(nn.Linear):
@@ -208,6 +232,8 @@ KEPT = (
     a_layer_that_ddp_ignores,
     rows_that_each_forward_pass_renormalises,
     a_weight_that_a_forward_pass_writes_to,
+    nan_in_a_weight_that_each_rank_stores,
+    an_object_that_only_rank_0_has_tensors_of,
     ddp_after_gc_freeze_is_stored_once,
     ddp_under_torch_compile_is_stored_once,
     shards_beside_an_axis_that_no_weight_lies_on,

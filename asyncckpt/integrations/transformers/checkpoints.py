@@ -25,7 +25,7 @@ from asyncckpt.integrations.transformers.folders import (
 )
 from asyncckpt.integrations.transformers.handle import Handle
 from asyncckpt.integrations.transformers.progress import BestSave, Progress
-from asyncckpt.load.checkpoint import Checkpoint, open_checkpoint
+from asyncckpt.load.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from asyncckpt.load.reader import Reader
 from asyncckpt.log import logger
 from asyncckpt.state.sources import Exactly
@@ -156,6 +156,12 @@ class Checkpoints:
         except DamagedCheckpointError:  # `load` falls back, or says why it cannot
             pass
         return True
+
+    def ends_before(self, step: int) -> bool:
+        """Whether the run has checkpoints, and all are of earlier steps."""
+        options = self._options.get("storage_options")
+        found = list_checkpoints(str(self._location), storage_options=options)
+        return bool(found) and all(checkpoint.step < step for checkpoint in found)
 
     def open(self, path: str | None, step: int | None = None) -> Checkpoint:
         own = self._location

@@ -38,7 +38,11 @@ _MARKER_TEXT = (
 
 def is_trainers_own(path: str | os.PathLike[str]) -> bool:
     """Whether this is a ``checkpoint-N`` folder that the plain ``Trainer`` wrote."""
-    return os.path.isfile(os.path.join(path, TRAINER_STATE_NAME))
+    folder = Path(path)
+    # A callback may write the state into a folder of ours, which has a marker.
+    return (folder / TRAINER_STATE_NAME).is_file() and (
+        not (folder / _MARKER).exists() or any(folder.glob("rng_state*.pth"))
+    )
 
 
 def folder_name(step: int) -> str:
@@ -81,6 +85,8 @@ class StepFiles:
 
     def listing(self) -> Listing:
         self._stored = self.written() if self._folders.is_keeper else {}
+        if self._stored and self.path not in self._folders.old:
+            _mark(self.path)
         return self._stored
 
     def written(self) -> Listing:
@@ -106,8 +112,6 @@ class StepFiles:
             self.path.rmdir()
         if self._stored is None:  # the save failed
             return
-        if self._stored:
-            _mark(self.path)
         late = [p for p, v in self.written().items() if self._stored.get(p) != v]
         if lost := late + _unstorable(self.path):
             self._folders.warn_once(
@@ -226,6 +230,5 @@ def _unstorable(folder: Path) -> list[str]:
 
 
 def _mark(folder: Path) -> None:
-    if not is_trainers_own(folder):
-        with suppress(OSError):
-            (folder / _MARKER).write_text(_MARKER_TEXT)
+    with suppress(OSError):
+        (folder / _MARKER).write_text(_MARKER_TEXT)

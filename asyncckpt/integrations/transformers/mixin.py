@@ -16,10 +16,10 @@ from asyncckpt.integrations.transformers import epochs, refusals, trl_state
 from asyncckpt.integrations.transformers.best_model import BestModel
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints
 from asyncckpt.integrations.transformers.folders import is_trainers_own
-from asyncckpt.integrations.transformers.innermost import put_before_trainer
 from asyncckpt.integrations.transformers.overrides import intercepted, overriders
 from asyncckpt.integrations.transformers.resume import Resume
 from asyncckpt.integrations.transformers.saver import Saver
+from asyncckpt.integrations.transformers.shim import put_before_trainer
 from asyncckpt.storage import Location
 
 # `push_to_hub` leaves out what begins with an underscore.
@@ -99,6 +99,8 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         with ExitStack() as stack:
             stack.callback(checkpoints.close)
             stack.enter_context(checkpoints.checkpointer)
+            on_save = self._async_saver.call_on_save
+            stack.enter_context(intercepted(self.callback_handler, "on_save", on_save))
             checkpoints.folders.choose_keepers()
             folder, resume = self.__choose(resume_from_checkpoint)
             self._async_resume = resume
@@ -145,6 +147,10 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         if is_trainers_own(path):
             return path, None
         if (step := checkpoints.folders.step_of(path)) is not None:
+            if checkpoints.ends_before(step):
+                # get_last_checkpoint finds the folder of a save that was killed.
+                checkpoints.warn("%s was never committed. Resuming the newest.", path)
+                return None, Resume(self, checkpoints, None)
             path = checkpoints.open(None, step).path
         return None, Resume(self, checkpoints, path)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,9 +31,9 @@ LOAD_METHODS = (
 )
 # What Trainer writes into its own checkpoints.
 _TRAINERS_FILE = re.compile(
-    r"(model|adapter_model|pytorch_model)\.(safetensors|bin)|config\.json"
+    r"(?<![\w.-])((model|adapter_model|pytorch_model)\.(safetensors|bin)|config\.json"
     r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json"
-    r"|training_args\.bin|valid checkpoint"
+    r"|training_args\.bin|valid checkpoint)"
 )
 
 
@@ -62,6 +63,7 @@ def lacks_trainers_file(error: Exception, folder: str) -> bool:
     text = str(error)
     return (
         isinstance(error, OSError | ValueError)
+        and getattr(error, "errno", None) in (None, errno.ENOENT)
         and folder in text
         and bool(_TRAINERS_FILE.search(text))
     )
@@ -78,15 +80,20 @@ def warn_if_file_is_missing(
         methods = some(overriders(trainer, *names))
         if not (methods and lacks_trainers_file(error, folder)):
             raise
-        if methods not in warned:
-            warned.add(methods)
-            logger.warning(
-                "%s stopped at a file that background checkpoints do not have (%s). "
-                "The model, optimizer and random state are kept all the same, but "
-                "the rest of that method did not run.",
-                methods,
-                error,
-            )
+        warn_of_missing_file(methods, error, warned)
+
+
+def warn_of_missing_file(methods: str, error: Exception, warned: set[str]) -> None:
+    if methods not in warned:
+        warned.add(methods)
+        logger.warning(
+            "%s stopped at a file that background checkpoints do not have (%s). The "
+            "model, optimizer and random state are kept all the same, but the rest of "
+            "that method did not run. Have it call Trainer's methods through super(), "
+            "and use a checkpoint's files from checkpoint_options['on_commit'].",
+            methods,
+            error,
+        )
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from asyncckpt.errors import some
 from asyncckpt.integrations.transformers import overrides
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints
-from asyncckpt.integrations.transformers.folders import StepFiles
+from asyncckpt.integrations.transformers.folders import StepFiles, folder_name
 from asyncckpt.integrations.transformers.overrides import WeightMarks, overriders
 
 
@@ -37,15 +39,6 @@ class Saver:
         self._depth += 1
         try:
             yield
-        except Exception as error:
-            files = self._checkpoints.files
-            if files and overrides.lacks_trainers_file(error, files.path.name):
-                error.add_note(
-                    f"{files.path} holds none of Trainer's own files, since the "
-                    "checkpoint is written in the background. To use the checkpoint, "
-                    "pass checkpoint_options={'on_commit': ...}."
-                )
-            raise
         finally:
             self._depth -= 1
             if not self._depth and (files := self._checkpoints.files):
@@ -57,11 +50,35 @@ class Saver:
         with self.holding_commit():
             try:
                 return type(trainer)._save_checkpoint(trainer, *args, **kwargs)
-            except OSError as error:
+            except Exception as error:
                 files = self._checkpoints.files
-                if files and files is not before and _is_write_failure(error):
-                    files.failure = error
+                if not files or files is before:  # There is no snapshot yet.
+                    raise
+                if not overrides.lacks_trainers_file(error, files.path.name):
+                    if isinstance(error, OSError) and _is_write_failure(error):
+                        files.failure = error
+                    raise
+                methods = some(overriders(trainer, "_save_checkpoint"))
+                overrides.warn_of_missing_file(methods, error, self._warned)
+                return None
+
+    def call_on_save(self, on_save: Any, args: Any, state: Any, control: Any) -> Any:
+        """Go on past a callback that looks for one of ``Trainer``'s own files."""
+        try:
+            return on_save(args, state, control)
+        except Exception as error:
+            handler = getattr(on_save, "__self__", self._trainer.callback_handler)
+            folder = folder_name(state.global_step)
+            frames = traceback.walk_tb(error.__traceback__)
+            owners = {id(frame.f_locals.get("self")) for frame, _ in frames}
+            at = [n for n, each in enumerate(handler.callbacks) if id(each) in owners]
+            if not (at and overrides.lacks_trainers_file(error, folder)):
                 raise
+            method = f"{type(handler.callbacks[at[0]]).__name__}.on_save"
+            overrides.warn_of_missing_file(method, error, self._warned)
+        rest = copy.copy(handler)
+        rest.callbacks = handler.callbacks[at[0] + 1 :]
+        return self.call_on_save(type(rest).on_save.__get__(rest), args, state, control)
 
     @contextmanager
     def replacing_trainers_files(self) -> Iterator[None]:

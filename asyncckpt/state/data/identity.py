@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -85,8 +86,9 @@ def _texts_and_lists(part: Any) -> list[Any]:
 def _sketch(value: Any, depth: int = 2) -> Any:
     """The first few numbers or words in ``value``."""
     if isinstance(value, Tensor):
-        is_plain = type(value) is Tensor and value.is_cpu and value.is_contiguous()
-        return is_plain and value.view(-1)[:_ITEMS].tolist()
+        with suppress(Exception):  # It may be sparse, strided or of any subclass.
+            return value.is_cpu and value.view(-1)[:_ITEMS].tolist()
+        return None
     if isinstance(value, list | tuple | range):
         return [_sketch(item, depth - 1) for item in value[: _ITEMS if depth else 0]]
     if isinstance(value, str):

@@ -9,7 +9,7 @@ import copy
 import functools
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -106,14 +106,14 @@ def worker_states(iterator: Any) -> Workers:
 
 def is_native(iterator: Any) -> bool:
     """Say whether a dataset or sampler keeps a state that only torchdata can reach."""
+    return hasattr(iterator, "state_dict") and holds_user_state(iterator.state_dict())
 
-    def holds(state: Any) -> bool:
-        return isinstance(state, dict) and any(
-            value is not None if key in _USER_STATES else holds(value)
-            for key, value in state.items()
-        )
 
-    return hasattr(iterator, "state_dict") and holds(iterator.state_dict())
+def holds_user_state(state: Any) -> bool:
+    return isinstance(state, dict) and any(
+        value is not None if key in _USER_STATES else holds_user_state(value)
+        for key, value in state.items()
+    )
 
 
 def native_state(iterator: Any) -> Any:
@@ -152,10 +152,11 @@ def forget_state(loader: Any) -> None:
         vars(loader).pop("_get_iterator", None)
 
 
-def start_at(loader: Any, count: int) -> None:
+def start_at(loader: Any, count: int, check: Callable[[Any], None]) -> None:
     """Have a torchdata loader skip ``count`` batches when it is next read.
 
-    Not before then, since the program has yet to call ``set_epoch``.
+    Not before then, since the program has yet to call ``set_epoch``. ``check`` is
+    then given the iterator.
     """
 
     def get_iterator() -> Any:
@@ -164,6 +165,7 @@ def start_at(loader: Any, count: int) -> None:
         skip = 0 if is_stream else count
         iterator = build(loader, draw=True, seed=None, workers={}, skip=skip)
         deque(islice(iterator, count - skip), 0)
+        check(iterator)
         return iterator
 
     stop(loader._iterator)
@@ -228,10 +230,7 @@ def build(
 
     double = copy.copy(loader)
     if many:
-        # A stream is read again by new workers, which brings their state back.
-        is_replayed = isinstance(loader.dataset, IterableDataset)
-        watch = not module and (loader.persistent_workers or not is_replayed)
-        recorder = Recorder(loader.worker_init_fn, loader.collate_fn, workers, watch)
+        recorder = Recorder(loader, workers)
         double.worker_init_fn, double.collate_fn = recorder.start, recorder.collate
     if not draw:
         double.generator = torch.Generator(torch.get_default_device())

@@ -91,6 +91,10 @@ class View:
             parts |= settings.dataset_parts(inner.dataset, inner.collate_fn)
         return parts
 
+    @property
+    def dataset(self) -> Any:
+        return None if self._inner is None else self._inner.dataset
+
     def _samplers(self) -> dict[str, Any]:
         outermost = self._inner._index_sampler
         return settings.chain("sampler", outermost, "batch_sampler", "sampler")
@@ -142,8 +146,9 @@ class View:
     def set_epoch(self, epoch: int) -> None:
         """Do for any loader what accelerate does for those that it has prepared."""
         if not self._accelerated:
-            for part in self.parts().values():
-                if callable(getattr(type(part), "set_epoch", None)):
+            for role, part in self.parts().items():
+                is_member = role.startswith("member")  # whose owner sets its epoch
+                if callable(getattr(type(part), "set_epoch", None)) and not is_member:
                     part.set_epoch(epoch)
 
     def count_epoch(self) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import Dataset, RandomSampler
 
 from asyncckpt.log import logger
 from asyncckpt.state import rng
 from asyncckpt.state.data.schema import Settings
 
 SHUFFLER = "sampler0.generator"
+DEPTH = 3  # of datasets that are made of others
 _NUMBERS = ("epoch", "iteration", "seed", "initial_seed", "_num_iter_calls")
 
 
@@ -31,11 +32,29 @@ def chain(role: str, outermost: Any, *links: str) -> dict[str, Any]:
     return {f"{role}{depth}": part for depth, part in enumerate(reversed(found))}
 
 
-def dataset_parts(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+def dataset_parts(dataset: Any, collate_fn: Any, depth: int = DEPTH) -> dict[str, Any]:
     """Name the parts whose code runs when a batch is read."""
     parts = chain("dataset", dataset, "dataset")
     transform = attributes(parts.get("dataset0")).get("transform")
-    return {**parts, "transform": transform, "collate": collate_fn}
+    members = {
+        f"member{path}/{role}": part
+        for path, member in members_of(depth and parts.get("dataset0")).items()
+        for role, part in dataset_parts(member, None, depth - 1).items()
+        if part is not None
+    }
+    return {**parts, "transform": transform, "collate": collate_fn, **members}
+
+
+def members_of(dataset: Any) -> dict[str, Any]:
+    """Name the datasets that one is made of, as a ``ConcatDataset`` is."""
+    found: dict[str, Any] = {}
+    for name, held in attributes(dataset).items():
+        items = held.values() if isinstance(held, dict) else held
+        if not isinstance(held, list | tuple | dict):
+            items = [held]
+        if issubclass(type(next(iter(items), None)), Dataset):
+            found |= {f"/{name}/{n}": item for n, item in enumerate(items)}
+    return found
 
 
 def attributes(part: Any) -> Mapping[str, Any]:

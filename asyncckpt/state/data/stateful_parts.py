@@ -7,8 +7,7 @@ with the saved state then shows whether that was enough.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from functools import cache
 from typing import Any
 
@@ -21,7 +20,13 @@ from asyncckpt.state import rng
 from asyncckpt.state.data import hub_streams, iterators, settings
 from asyncckpt.state.data.loaders import View
 from asyncckpt.state.data.schema import States
-from asyncckpt.state.data.states import are_equal, is_stateful, outermost_stateful
+from asyncckpt.state.data.states import (
+    are_equal,
+    copied,
+    is_stateful,
+    outermost_stateful,
+    stateful_datasets,
+)
 
 _END = object()
 
@@ -33,12 +38,17 @@ class StatefulParts:
         self._view, self._parts = view, dict[str, Any]()
         #: The roles whose state within an epoch is not left to torchdata.
         self.ours: list[str] = []
+        self._storable: set[str] = set()
         if not view.reads or (view.base is None and is_stateful(view.loader)):
             return
         parts = view.parts()
-        for role in ("sampler", "dataset", "collate"):
-            chain = [part for name, part in parts.items() if name.startswith(role)]
-            found = outermost_stateful(chain)
+        samplers = (part for name, part in parts.items() if name.startswith("sampler"))
+        candidates = {
+            "sampler": outermost_stateful(samplers),
+            "collate": outermost_stateful([parts.get("collate")]),
+            **stateful_datasets(view.dataset),
+        }
+        for role, found in candidates.items():
             if found is None:
                 continue
             if not iterators.saves_itself(view.base, found):
@@ -47,17 +57,22 @@ class StatefulParts:
                 continue
             self._parts[role] = found
 
-    def capture(
-        self, roles: Iterable[str] = ("sampler", "dataset", "collate")
-    ) -> States:
+    @property
+    def readers(self) -> list[str]:
+        """The roles whose state may change as a sample is read."""
+        return [role for role in self._parts if role != "sampler"]
+
+    def capture(self, roles: Container[str] | None = None) -> States:
         states = {}
-        for role in filter(self._parts.__contains__, roles):
+        for role in [r for r in self._parts if roles is None or r in roles]:
             part = self._parts[role]
             try:
                 with rng.unchanged(self._view.device):
                     state = part.state_dict()
-                values.encode(state, role, lambda *_: 0)
-                states[role] = copy.deepcopy(state)
+                if role not in self._storable:
+                    values.encode(state, role, lambda *_: 0)
+                    self._storable.add(role)
+                states[role] = copied(state)
             except Exception as error:
                 _warn_once(f"{role}, a {type(part).__name__},", type(error).__name__)
         return states
@@ -104,7 +119,7 @@ class StatefulParts:
         part = self._parts[role]
         try:
             with rng.unchanged(self._view.device):
-                part.load_state_dict(copy.deepcopy(state))
+                part.load_state_dict(copied(state))
         except Exception as error:
             raise MismatchError(
                 f"The loader's {role}, a {type(part).__name__}, refused its saved "

@@ -16,9 +16,6 @@ from asyncckpt.state.data.schema import Mark, Place, Start, States
 from asyncckpt.state.data.stateful_parts import StatefulParts
 from asyncckpt.state.data.states import are_equal, is_stateful
 
-# The parts whose state may change as a sample is read.
-_READERS = ("dataset", "collate")
-
 
 class Stream:
     """Opens the epoch at ``place``, and knows how to come back to where it is."""
@@ -133,8 +130,8 @@ class Stream:
         elif view.looks_ahead:
             mark["rng"] = rng.capture(view.device)
             mark["settings"] = {n: rng.pack(g) for n, g in self._generators.items()}
-            if self._kind == "map" and (states := self.stateful.capture(_READERS)):
-                mark["states"] = states
+            if self._kind == "map" and self.stateful.readers:
+                mark["states"] = self.stateful.capture(self.stateful.readers)
         return mark
 
     def _from_beginning(self, start: Start, *, rebuild: bool) -> Any:
@@ -163,8 +160,8 @@ class Stream:
         """Try each way into the epoch, until the parts have their saved states."""
         stateful, saved = self.stateful, stateful_parts.of(self._place)
         if self._place["recut"]:  # Other batches lead to another position.
-            is_map = self._kind == "map"
-            saved = {role: saved[role] for role in _READERS if is_map and role in saved}
+            roles = stateful.readers if self._kind == "map" else []
+            saved = {role: saved[role] for role in roles if role in saved}
         for start, native in self._ways_in():
             self._enter(start, native)
             differing = stateful.differing(saved)
@@ -178,7 +175,7 @@ class Stream:
         stateful.load(differing)  # such as a curriculum, which training changes
         for role in sorted(astray):
             self.has_reloaded = True
-            _warn_of_other_state(role)
+            warn_of_other_state(role)
 
     def _has_same_order(self) -> bool:
         first = self.start.get("first")
@@ -260,7 +257,7 @@ class Stream:
             return
         mark, late = self._place["mark"], rng.capture(self._view.device)
         if mark and mark["native"] is not None and not self._has_state(mark["native"]):
-            _warn_of_other_state("dataset")
+            warn_of_other_state("dataset")
         then = (mark and mark["rng"]) or (self._now and self._now["rng"]) or late
         if shared := [n for n in late if early[n] != late[n] != then.get(n)]:
             logger.warning(
@@ -282,7 +279,7 @@ class Stream:
         )
 
 
-def _warn_of_other_state(role: str) -> None:
+def warn_of_other_state(role: str) -> None:
     logger.warning(
         "The loader's %s did not go through the epoch as it had before the save, so "
         "the next batches may differ from the uninterrupted run's. Keep all of its "

@@ -8,13 +8,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncckpt.log import logger
 from asyncckpt.state import rng
 from asyncckpt.state.data import hub_streams, settings
 from asyncckpt.state.data.schema import Workers
-from asyncckpt.state.data.states import are_equal, outermost_stateful
+from asyncckpt.state.data.states import are_equal, is_stateful, stateful_datasets
 
 _HOST = torch.device("cpu")
 
@@ -31,13 +31,14 @@ class Report(NamedTuple):
 class Recorder:
     """Stands in for a loader's ``worker_init_fn`` and ``collate_fn``."""
 
-    def __init__(
-        self, init_fn: Any, collate_fn: Any, saved: Workers, watch: bool
-    ) -> None:
-        """If ``watch``, report if the first batch changes the dataset's state."""
-        self._init_fn, self._collate_fn, self._saved = init_fn, collate_fn, saved
-        self._watch = watch
-        self._watched: tuple[Any, Any] | None = None
+    def __init__(self, loader: Any, saved: Workers) -> None:
+        self._init_fn, self._collate_fn = loader.worker_init_fn, loader.collate_fn
+        self._saved, self._saves_outermost = saved, is_stateful(loader)
+        # A stream is read again by new workers, which brings their state back.
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        self._watch = loader.persistent_workers or not is_stream
+        # Datasets with their first states, until the first batch shows if those change.
+        self._watched: list[tuple[Any, Any]] = []
 
     def start(self, worker: int) -> None:
         if self._init_fn is not None:
@@ -45,11 +46,11 @@ class Recorder:
         info: Any = get_worker_info()
         parts = settings.dataset_parts(info.dataset, self._collate_fn)
         self._worker = worker
-        chain = (part for name, part in parts.items() if name.startswith("dataset"))
-        if self._watch and (dataset := outermost_stateful(chain)) is not None:
+        for dataset in stateful_datasets(info.dataset).values():
             with suppress(Exception), rng.unchanged(_HOST):  # A save reports that.
-                if not hub_streams.holds_stream(dataset):
-                    self._watched = dataset, copy.deepcopy(dataset.state_dict())
+                is_saved = self._saves_outermost and dataset is info.dataset
+                if self._watch and not (is_saved or hub_streams.holds_stream(dataset)):
+                    self._watched.append((dataset, copy.deepcopy(dataset.state_dict())))
         self._generators = rng.host_generators() | settings.generators(parts)
         self._initial = {name: rng.pack(g) for name, g in self._generators.items()}
         for name, packed in self._saved.get(worker, {}).items():
@@ -70,11 +71,11 @@ class Recorder:
         return batch
 
     def _changed_dataset(self) -> str:
-        assert self._watched
-        (dataset, before), self._watched = self._watched, None
-        with suppress(Exception), rng.unchanged(_HOST):
-            if not are_equal(before, dataset.state_dict()):
-                return type(dataset).__name__
+        watched, self._watched = self._watched, []
+        for dataset, before in watched:
+            with suppress(Exception), rng.unchanged(_HOST):
+                if not are_equal(before, dataset.state_dict()):
+                    return type(dataset).__name__
         return ""
 
 
@@ -82,7 +83,7 @@ class Recorder:
 def warn_of_state_in_workers(dataset: str) -> None:
     logger.warning(
         "A %s changes its state inside the loader's workers, where a checkpoint cannot "
-        "reach it, so a resumed run may get other samples. Use torchdata's "
-        "StatefulDataLoader, or no workers.",
+        "reach it, so a resumed run may get other samples. Use no workers, or give "
+        "torchdata's StatefulDataLoader a dataset whose state_dict holds this one's.",
         dataset,
     )

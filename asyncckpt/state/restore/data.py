@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from asyncckpt.state.data import members
+from asyncckpt.state.data import stateful_loaders
 from asyncckpt.state.data.positions import NO_POSITION
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.objects import plan_values
@@ -12,7 +12,9 @@ from asyncckpt.state.restore.objects import plan_values
 
 def plan_data(context: Context, name: str) -> None:
     job, positions = context.job, context.job.positions
-    has_own = any(members.is_loader(member.obj) for member in job.objects.values())
+    has_own = any(
+        stateful_loaders.is_loader(member.obj) for member in job.objects.values()
+    )
 
     def prepare(state: Any) -> Step:
         positions.check(state)

@@ -15,7 +15,7 @@ from asyncckpt.state import quantized
 from asyncckpt.state.details import ModelDetails
 from asyncckpt.state.dtensor import local_of
 from asyncckpt.state.extras import Extras, Keys
-from asyncckpt.state.own_code import Coded
+from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.restore import meaning
 from asyncckpt.state.restore.context import Context, Step, tensors_in
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
@@ -64,7 +64,7 @@ def plan_extras(context: Context, name: str, live: Extras | None) -> None:
             if stopped := dict.fromkeys(load.stopped + view.blocked):
                 context.notes.append(
                     "The loading code of "
-                    f"{some((_title(name, coded.name) for coded in stopped), 3)} did "
+                    f"{some((_title(name, custom.name) for custom in stopped), 3)} did "
                     "not run to its end, since it needs whole weights and they are "
                     "sharded. Weights and buffers are restored. Renew by hand what it "
                     "derives from them."
@@ -104,11 +104,11 @@ def _fitting(
 ) -> dict[str, Any]:
     """Report the modules whose entries do not fit, and return those of the others."""
     view = context.job.models[name]
-    coded = {each.name: each for each in view.coded}
+    custom = {each.name: each for each in view.custom_modules}
     outer = list(readers(view))
     fitting = {}
     for prefix, entries in nodes.items():
-        module = coded.get(prefix)
+        module = custom.get(prefix)
         if module is None:
             context.misfits[UNEXPECTED].append(
                 f"the extra state of {_title(name, prefix)}"
@@ -135,7 +135,7 @@ def _fitting(
             fitting[prefix] = entries
     for prefix, entries in live.entries.items() if live else ():
         if prefix not in nodes and not _are_weights(
-            context, name, coded[prefix], entries
+            context, name, custom[prefix], entries
         ):
             context.misfits[MISSING].append(
                 f"the extra state of {_title(name, prefix)}"
@@ -144,10 +144,10 @@ def _fitting(
 
 
 def _are_weights(
-    context: Context, name: str, coded: Coded, entries: Mapping[str, Any]
+    context: Context, name: str, custom: CustomModule, entries: Mapping[str, Any]
 ) -> bool:
     """Whether saving code only converted tensors that the checkpoint has unchanged."""
-    return all(context.find(f"{name}/{coded.name}{key}") for key in entries)
+    return all(context.find(f"{name}/{custom.name}{key}") for key in entries)
 
 
 def _other_form(
@@ -186,10 +186,12 @@ def _fill_unread(context: Context, name: str, unread: dict[str, Any]) -> None:
     if not (differing := unequal()):
         return
     entries = read_loaded(view, layout).entries
-    for coded in view.coded:
-        live = entries.get(coded.name, {})
-        saved = {k: unread[coded.path + k] for k in live if coded.path + k in differing}
-        quantized.restore_offsets(coded.module, live, saved)
+    for custom in view.custom_modules:
+        live = entries.get(custom.name, {})
+        saved = {
+            k: unread[custom.path + k] for k in live if custom.path + k in differing
+        }
+        quantized.restore_offsets(custom.module, live, saved)
         for key, value in saved.items():
             if _alike(live[key], value):
                 live[key].copy_(value)

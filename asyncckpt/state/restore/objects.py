@@ -11,7 +11,7 @@ from msgspec import UNSET
 from asyncckpt.format import values
 from asyncckpt.state import rng, zero
 from asyncckpt.state.counters import EngineCounters
-from asyncckpt.state.data import members
+from asyncckpt.state.data import stateful_loaders
 from asyncckpt.state.launch import Candidates, is_scheduler
 from asyncckpt.state.restore.context import Context, Step, tensors_in
 from asyncckpt.state.restore.groups import regroup_scheduler
@@ -62,11 +62,13 @@ def plan_object(context: Context, name: str) -> None:
                 f"{name} was off in the saved run, so it starts afresh."
             )
             return lambda: None
-        if packed and members.is_loader(obj):
+        if packed and stateful_loaders.is_loader(obj):
             shape = None if packed.details is UNSET else packed.details
             world = context.saved.manifest.world_size
-            return lambda: context.notes.extend(members.load(obj, state, shape, world))
-        context.notes += members.lost_in(obj)
+            return lambda: context.notes.extend(
+                stateful_loaders.load(obj, state, shape, world)
+            )
+        context.notes += stateful_loaders.lost_in(obj)
         return partial(obj.load_state_dict, state)
 
     plan_values(context, name, prepare, obj)

@@ -19,7 +19,7 @@ from asyncckpt.state.dtensor import local_of
 from asyncckpt.state.extras import Extras, Keys, read_extras
 from asyncckpt.state.guard import NeedsWholeWeights, storage_id
 from asyncckpt.state.models import ModelView
-from asyncckpt.state.own_code import Coded, strategy_hooks
+from asyncckpt.state.own_code import CustomModule, strategy_hooks
 from asyncckpt.state.params import Layout
 from asyncckpt.state.subtree import Subtree
 
@@ -36,12 +36,12 @@ class SavedModel:
     versions: dict[str, int] | None  # None if the checkpoint does not tell
 
 
-def readers(view: ModelView) -> Iterator[Coded]:
+def readers(view: ModelView) -> Iterator[CustomModule]:
     """The outermost modules whose loading code is handed a ``state_dict``."""
     outer = None
-    for coded in view.coded:
-        if coded.reads_state and not (outer and outer.contains(coded)):
-            yield (outer := coded)
+    for custom in view.custom_modules:
+        if custom.reads_state and not (outer and outer.contains(custom)):
+            yield (outer := custom)
 
 
 def read_loaded(view: ModelView, layout: Layout) -> Extras:
@@ -57,14 +57,14 @@ def read_loaded(view: ModelView, layout: Layout) -> Extras:
 def by_path(view: ModelView, entries: Mapping[str, Any]) -> dict[str, Any]:
     """Turn entries by module and key into entries by their key in the whole model."""
     return {
-        coded.path + key: value
-        for coded in view.coded
-        for key, value in entries.get(coded.name, {}).items()
+        custom.path + key: value
+        for custom in view.custom_modules
+        for key, value in entries.get(custom.name, {}).items()
     }
 
 
 def state_for(
-    reader: Coded,
+    reader: CustomModule,
     view: ModelView,
     subtree: Subtree,
     tensors: Mapping[str, Tensor],
@@ -77,27 +77,27 @@ def state_for(
         (prefix[:-1], {"version": module._version})
         for prefix, module in subtree.modules.items()
     )
-    for coded in view.coded:
-        inside = reader.contains(coded)
-        if inside and saved.versions is not None and coded.base is nn.Module:
-            version = saved.versions.get(coded.name, 1)
-            metadata[coded.path[len(path) : -1]] = {"version": version}
-    for coded in view.coded:
-        keys, inside = saved.keys.get(coded.name), reader.contains(coded)
-        if keys is None or not (inside or coded.contains(reader)):
+    for custom in view.custom_modules:
+        inside = reader.contains(custom)
+        if inside and saved.versions is not None and custom.base is nn.Module:
+            version = saved.versions.get(custom.name, 1)
+            metadata[custom.path[len(path) : -1]] = {"version": version}
+    for custom in view.custom_modules:
+        keys, inside = saved.keys.get(custom.name), reader.contains(custom)
+        if keys is None or not (inside or custom.contains(reader)):
             continue
         moved = set()
         for key, own in keys.renamed.items():
-            key, own = coded.path + key, coded.path + own
+            key, own = custom.path + key, custom.path + own
             if key.startswith(path) and own.startswith(path):
                 moved.add(own)
                 if (tensor := tensors.get(own[len(path) :])) is not None:
                     state[key[len(path) :]] = tensor
-        for own in (coded.path + key for key in keys.omitted):
+        for own in (custom.path + key for key in keys.omitted):
             if inside or own in moved:
                 state.pop(own[len(path) :], None)
         for prefix, more in keys.metadata.items():
-            prefix = coded.path + (prefix and f"{prefix}.")
+            prefix = custom.path + (prefix and f"{prefix}.")
             if prefix.startswith(path):
                 metadata.setdefault(prefix[len(path) : -1], {}).update(more)
     state.update(
@@ -108,7 +108,9 @@ def state_for(
     return state  # type: ignore[no-any-return]
 
 
-def call_load(reader: Coded, module: nn.Module, state: dict[str, Any]) -> list[str]:
+def call_load(
+    reader: CustomModule, module: nn.Module, state: dict[str, Any]
+) -> list[str]:
     """Give ``state`` to ``module``, and return the keys that it did not expect."""
     if not reader.loads_itself:
         result = nn.Module.load_state_dict(module, state, strict=False)
@@ -132,30 +134,30 @@ class OwnLoad:
         self._view, self._layout = view, layout
         self._saved, self._resized = saved, resized
         self.unread = dict(saved.entries)  # what no loading code has taken
-        self.stopped: list[Coded] = []  # whose code needs whole weights
+        self.stopped: list[CustomModule] = []  # whose code needs whole weights
         self._has_all_keys = all(
-            coded.name in saved.keys for coded in _outermost_editors(view)
+            custom.name in saved.keys for custom in _outermost_editors(view)
         )
 
     def run(self) -> None:
-        enclosing: list[Coded] = []
+        enclosing: list[CustomModule] = []
         done = None
-        for coded in self._view.coded:
-            if done and done.contains(coded):
+        for custom in self._view.custom_modules:
+            if done and done.contains(custom):
                 continue
-            while enclosing and not enclosing[-1].contains(coded):
+            while enclosing and not enclosing[-1].contains(custom):
                 self._run_post_hooks(enclosing.pop())
-            if coded.reads_state and self._load(coded):
-                done = coded
+            if custom.reads_state and self._load(custom):
+                done = custom
                 continue
-            key = f"{coded.path}_extra_state"
-            if key in self.unread and coded.overrides("set_extra_state"):
-                coded.module.set_extra_state(self.unread.pop(key))
-            enclosing.append(coded)
+            key = f"{custom.path}_extra_state"
+            if key in self.unread and custom.overrides("set_extra_state"):
+                custom.module.set_extra_state(self.unread.pop(key))
+            enclosing.append(custom)
         while enclosing:
             self._run_post_hooks(enclosing.pop())
 
-    def _load(self, reader: Coded) -> bool:
+    def _load(self, reader: CustomModule) -> bool:
         """Returns False if the code of a sharded module could not run to its end."""
         if not self._has_all_keys:
             self._learn_keys()
@@ -186,33 +188,33 @@ class OwnLoad:
         saved.entries = by_path(self._view, live.entries) | saved.entries
         self._has_all_keys = True
 
-    def _run_post_hooks(self, coded: Coded) -> None:
-        if hooks := coded.post_hooks:
-            subtree = Subtree(coded.module, self._layout)
+    def _run_post_hooks(self, custom: CustomModule) -> None:
+        if hooks := custom.post_hooks:
+            subtree = Subtree(custom.module, self._layout)
             for hook in hooks:
-                call = partial(hook, coded.module, _IncompatibleKeys([], []))
-                self._attempt(coded, subtree, call)
+                call = partial(hook, custom.module, _IncompatibleKeys([], []))
+                self._attempt(custom, subtree, call)
 
-    def _attempt(self, coded: Coded, subtree: Subtree, code: Any) -> Any:
+    def _attempt(self, custom: CustomModule, subtree: Subtree, code: Any) -> Any:
         try:
             return subtree.run(code, collectives=True)
         except Exception as error:
             # Code may also fail on the shape or the absence of a sharded weight.
             if not (subtree.is_sharded or isinstance(error, NeedsWholeWeights)):
                 raise
-            self.stopped.append(coded)
+            self.stopped.append(custom)
             return None
 
 
-def _outermost_editors(view: ModelView) -> Iterator[Coded]:
+def _outermost_editors(view: ModelView) -> Iterator[CustomModule]:
     outer = None
-    for coded in view.coded:
-        if outer and outer.contains(coded):
+    for custom in view.custom_modules:
+        if outer and outer.contains(custom):
             continue
-        if coded.edits_state:
-            yield (outer := coded)
-        elif coded.overrides("_save_to_state_dict"):
-            yield coded
+        if custom.edits_state:
+            yield (outer := custom)
+        elif custom.overrides("_save_to_state_dict"):
+            yield custom
 
 
 def _takes_strict(method: Any) -> bool:

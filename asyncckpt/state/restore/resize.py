@@ -20,7 +20,7 @@ from asyncckpt.format.dtypes import is_float, torch_dtype
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.state import rng
-from asyncckpt.state.own_code import Coded
+from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.params import DTYPE_NAMES, Param, whole_param
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.own_code import SavedModel, call_load, state_for
@@ -40,7 +40,7 @@ def plan_resizes(context: Context, name: str, saved: SavedModel) -> dict[str, Te
     }
     resized: dict[str, Tensor] = {}
     # An inner module gets its own turn, since an outer one may fail on the copy.
-    for reader in (coded for coded in view.coded if coded.reads_state):
+    for reader in (custom for custom in view.custom_modules if custom.reads_state):
         subtree = Subtree(reader.module, layout)
         if subtree.is_sharded or reader.base is not nn.Module:
             continue
@@ -113,7 +113,7 @@ def _redirect(context: Context, param: Param, data: Tensor) -> Tensor:
 def _trial(
     context: Context,
     name: str,
-    reader: Coded,
+    reader: CustomModule,
     subtree: Subtree,
     saved: SavedModel,
     differing: dict[str, TensorInfo],

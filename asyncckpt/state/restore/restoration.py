@@ -184,7 +184,7 @@ class Restoration:
 def _extras_now(job: Job, name: str) -> Extras | None:
     """What a model's saving code gives, unless that needs a first step or a load."""
     view = job.models[name]
-    if not view.coded:
+    if not view.custom_modules:
         return Extras()
     try:
         with rng.unchanged(job.device):

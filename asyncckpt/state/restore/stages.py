@@ -8,6 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from asyncckpt.errors import some
+from asyncckpt.state import rng
+from asyncckpt.state.guard import run_guarded
 from asyncckpt.state.held import HeldWeights
 from asyncckpt.state.packing import Packed
 from asyncckpt.state.restore.context import Context, tensors_in
@@ -29,7 +31,9 @@ def fits_ranks(context: Context, name: str, obj: Any, packed: Packed) -> bool:
     if not (given and (manifest.world_size > 1 or held.storages)):
         return True
     try:
-        live = tensors_in(obj.state_dict(), name)
+        # Other ranks may not come here, so it must not wait for them.
+        with rng.unchanged(context.job.device):
+            live = tensors_in(run_guarded(obj.state_dict, (), collectives=False), name)
     except Exception:  # An object need not have any state before its first step.
         return True
     lacking = [key for key in live if key not in given]

@@ -6,13 +6,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from asyncckpt import AsyncCheckpointer, MismatchError
 from tests.faults.job import Notes
-from tests.state.data.jobs import Counting, Numbers, warnings_logged
+from tests.state.data.jobs import (
+    Counting,
+    Numbers,
+    OwnNoise,
+    StatefulFlow,
+    seed_all,
+    warnings_logged,
+)
 from tests.state.data.stateful import (
     AroundAStream,
     Attributes,
@@ -31,7 +38,7 @@ def went_on_and_resumed(make, path, stop, train=None, is_member=False):
     """The batches after number ``stop``: without a restart, and with one."""
     runs = []
     for seed in (0, 1):
-        torch.manual_seed(seed)
+        seed_all(seed)
         loader, seen = make(), []
         source = {"notes": Notes()} | ({"loader": loader} if is_member else {})
         with AsyncCheckpointer(source, path / str(seed)) as checkpointer:
@@ -47,6 +54,11 @@ def went_on_and_resumed(make, path, stop, train=None, is_member=False):
     return runs[0][stop:], runs[1]
 
 
+def mixed():
+    inner = ConcatDataset([Counting(5), OwnNoise()])
+    return ConcatDataset([Subset(inner, range(12)), Counting(9)])
+
+
 LOADERS = {
     "shuffle buffer": lambda: StatefulDataLoader(
         hub_stream(), 4, collate_fn=numbers_of
@@ -59,6 +71,8 @@ LOADERS = {
         Numbers(), batch_sampler=Buckets()
     ),
     "dataset": lambda: DataLoader(Counting(), 4, shuffle=True),
+    "datasets inside others": lambda: DataLoader(mixed(), 4, shuffle=True),
+    "datasets inside others in torchdata": lambda: StatefulDataLoader(mixed(), 4),
 }
 
 
@@ -202,6 +216,33 @@ def test_a_shuffle_buffer_among_the_objects_loses_no_sample(tmp_path):
     loader = LOADERS["shuffle buffer"]()
     assert AsyncCheckpointer({"loader": loader}, tmp_path).load().notes == ()
     assert torch.equal(torch.cat(list(loader)), torch.cat(list(batches)))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "following"),
+    [(StatefulFlow, [[8, 0], [9, 0]]), (Counting, [[8, 9], [9, 10]])],
+)
+def test_a_loader_among_the_objects_keeps_its_datasets_state_in_other_batches(
+    tmp_path, dataset, following
+):
+    loader = StatefulDataLoader(dataset(), 4)
+    list(islice(loader, 2))
+    AsyncCheckpointer({"loader": loader}, tmp_path).save(2).result()
+    loader = StatefulDataLoader(dataset(), 2)
+    (note,) = AsyncCheckpointer({"loader": loader}, tmp_path).load().notes
+    assert "goes on from the same sample" in note
+    assert next(iter(loader)).tolist() == following
+    assert 0 not in loader.dataset.reads
+
+
+def test_a_dataset_may_hold_a_sparse_tensor(tmp_path):
+    def make():
+        dataset = Numbers()
+        dataset.edges = torch.eye(3).to_sparse_csr()
+        return DataLoader(dataset)
+
+    went_on, resumed = went_on_and_resumed(make, tmp_path, 2)
+    assert resumed == went_on
 
 
 def test_a_bare_stream_among_the_objects_says_what_it_loses(tmp_path):

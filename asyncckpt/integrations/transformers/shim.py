@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 
 
 def put_before_trainer(cls: type) -> None:
-    """Make ``Innermost`` the last class before ``Trainer`` in the order of ``cls``."""
+    """Put ``TrainerShim`` just before ``Trainer`` in the order of ``cls``."""
     order = cls.__mro__
-    if Trainer not in order or order[order.index(Trainer) - 1] is Innermost:
+    if Trainer not in order or order[order.index(Trainer) - 1] is TrainerShim:
         return
-    bases = [base for base in cls.__bases__ if base is not Innermost]
+    bases = [base for base in cls.__bases__ if base is not TrainerShim]
     last = max(n for n, base in enumerate(bases) if issubclass(base, Trainer))
-    bases.insert(last + (bases[last] is not Trainer), Innermost)
+    bases.insert(last + (bases[last] is not Trainer), TrainerShim)
     cls.__bases__ = tuple(bases)
 
 
-class Innermost(Trainer):  # type: ignore[misc]
+class TrainerShim(Trainer):  # type: ignore[misc]
     _async_saver: Saver
     _async_resume: Resume | None
     _async_best: BestModel | None

@@ -10,6 +10,8 @@ from asyncckpt.state.data import hub_streams, iterators, schema
 from asyncckpt.state.data.loaders import View
 from asyncckpt.state.data.refit import changes, recount
 from asyncckpt.state.data.schema import Shape
+from asyncckpt.state.data.states import are_equal
+from asyncckpt.state.data.stream import warn_of_other_state
 
 
 def is_loader(member: object) -> bool:
@@ -32,14 +34,27 @@ def load(member: Any, state: Any, shape: Any, saved_world: int) -> list[str]:
         member.load_state_dict(state)
         return _unfitted(view, saved_world != new["world"])
     same_cut = old == {**new, "samples": old["samples"]}
-    shared_state = old["dispatched"] and new["dispatched"] and new["kind"] != "map"
-    if (same_cut or shared_state) and not view.loses_samples:
+    if same_cut and not view.loses_samples:
         member.load_state_dict(state)
         return []
-    taken = iterators.batches_in(state) // (
-        old["split"] or 1 if old["dispatched"] else 1
-    )
+    taken = iterators.batches_in(state) // ((old["dispatched"] and old["split"]) or 1)
     notes = changes(old, new, begun=taken > 0)
+    saved = iterators.dataset_states(state) if state else []
+    has_state = iterators.holds_user_state(state) and not view.loses_samples
+    fits = old["workers"] == new["workers"] and (
+        old["world"] == new["world"] or (old["dispatched"] and new["dispatched"])
+    )
+    if new["kind"] == "stream" and has_state and fits:  # It knows its own position.
+        member.load_state_dict(state)
+        return notes + (recount(old, new, taken, is_exact=True)[1] if taken else [])
+    if has_state and any(each is not None for each in saved):
+        if fits and not new["workers"]:
+            view.dataset.load_state_dict(saved[0])
+        else:
+            notes.append(
+                "The state of the loader's dataset does not carry over to another cut "
+                "of the data, so it starts afresh and may yield other samples."
+            )
     if taken == old["batches"] and new["batches"] is not None:
         taken = new["batches"]
     elif taken:
@@ -51,7 +66,13 @@ def load(member: Any, state: Any, shape: Any, saved_world: int) -> list[str]:
             "is not known, so some samples of this epoch may be repeated or missed. "
             "Read it through batches() to keep the order."
         )
-    iterators.start_at(view.base, taken * view.group)
+
+    def check(iterator: Any) -> None:
+        reached = iterators.dataset_states(iterator.state_dict())
+        if same_cut and taken and not are_equal(reached, saved):
+            warn_of_other_state("dataset")
+
+    iterators.start_at(view.base, taken * view.group, check)
     return notes
 
 
