@@ -39,7 +39,7 @@ class _Density(NamedTuple):
 
 
 # Each line costs a TLB miss, of about 100 ns. Programs seldom write to a moment.
-_WEIGHTS, _OTHERS = _Density(64, 8192, 64 << 10), _Density(4, 2048, 1 << 20)
+_WEIGHTS, _OTHERS = _Density(16, 4096, 128 << 10), _Density(4, 1024, 1 << 20)
 
 
 class Sample(NamedTuple):

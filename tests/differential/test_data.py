@@ -107,6 +107,8 @@ def draw(seed):
         # torchdata alone can restore these datasets, and has to take their word.
         is_fit = dataset == "counting" and recipe.order != "counts its passes"
         return replace(recipe, is_torchdatas=is_fit, workers=2 * is_fit)
+    if recipe.order == "keeps its position" and recipe.prepared and recipe.workers:
+        return replace(recipe, is_torchdatas=False)  # prepare would draw from it
     return recipe
 
 

@@ -76,6 +76,24 @@ def _is_early(loader: Any) -> bool:
     return bool(getattr(loader, "_initial_iter_for_state_dict", False))
 
 
+def has_prefetched(loader: Any) -> bool:
+    return is_torchdata(loader) and _is_early(loader) and loader.num_workers > 0
+
+
+def undo_prefetch(loader: Any) -> None:
+    """Give the sampler back what the workers of an early iterator have drawn."""
+    if not has_prefetched(loader):
+        return
+    main = loader._iterator.state_dict()["_snapshot"]["_main_snapshot"]
+    sampler = loader._index_sampler
+    if (state := main["_index_sampler_state"]) is not None:
+        sampler.load_state_dict(state)
+    elif (
+        state := (main["_sampler_iter_state"] or {}).get("sampler_state")
+    ) is not None:
+        sampler.sampler.load_state_dict(state)
+
+
 def has_idle_workers(loader: Any) -> bool:
     alive = loader.persistent_workers and loader._iterator is not None
     return bool(alive and not _is_early(loader))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -36,6 +37,7 @@ class Stream:
         self._marks: dict[int, Mark] = {}
         self._ready: deque[Any] = deque()
         self._native, self._offset = False, 0
+        self._follows_prefetch = iterators.has_prefetched(view.base)
         self.carry = place["carry"]
         self._now = self._moment(with_states=False) if place["taken"] else None
         #: A resumed dispatcher gets the epoch's first batch again, to pad its last.
@@ -82,9 +84,25 @@ class Stream:
         if view.looks_ahead and position % view.group == 0:
             self._marks.pop(position - 2 * view.group, None)
             self._marks[position] = self._mark_here()
-        batch = next(self._source)
+        try:
+            batch = next(self._source)
+        except StopIteration:
+            self._warn_if_short()
+            raise
         self._position += 1
         return batch
+
+    def _warn_if_short(self) -> None:
+        is_exposed, self._follows_prefetch = self._follows_prefetch, False
+        if is_exposed and "sampler" in self.stateful.ours:
+            with suppress(TypeError):  # It has no length.
+                if (lost := len(self._view.base) - self._position) > 0:
+                    logger.warning(
+                        "This epoch lacked %d batches, which the loader's workers drew "
+                        "from its sampler inside prepare. Pass prepare a "
+                        "StatefulDataLoader, or turn use_stateful_dataloader off.",
+                        lost,
+                    )
 
     def mark(self, taken: int) -> Mark | None:
         """Return the moment before batch number ``taken`` was read, or is."""

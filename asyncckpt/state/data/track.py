@@ -90,6 +90,7 @@ class Track:
             self.loader = _Held(loader)
         view = View(loader)
         identity.note_in_use(loader)
+        iterators.undo_prefetch(view.base)
         self.origin = beginning(view)
         self.data = identity.fingerprint(view)
         if not self.restored:

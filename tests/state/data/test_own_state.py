@@ -14,9 +14,11 @@ from asyncckpt import AsyncCheckpointer, MismatchError
 from tests.faults.job import Notes
 from tests.state.data.jobs import (
     Counting,
+    Job,
     Numbers,
     OwnNoise,
     StatefulFlow,
+    case,
     seed_all,
     warnings_logged,
 )
@@ -24,6 +26,7 @@ from tests.state.data.stateful import (
     AroundAStream,
     Attributes,
     Buckets,
+    Positioned,
     hub_stream,
     numbers_of,
     order_of,
@@ -243,6 +246,20 @@ def test_a_dataset_may_hold_a_sparse_tensor(tmp_path):
 
     went_on, resumed = went_on_and_resumed(make, tmp_path, 2)
     assert resumed == went_on
+
+
+def first_epoch_after_prepare(kind):
+    config = {"use_stateful_dataloader": True}
+    job = Job(case(Numbers, config, kind, sampler=Positioned, **WORKERS), seed=1)
+    with warnings_logged() as warned:
+        return [int(row[0]) for batch in job.batches(1) for row in batch], warned
+
+
+def test_what_prepare_prefetches_is_put_back_or_reported():
+    (outcome,) = run_ranks(0, first_epoch_after_prepare, StatefulDataLoader)
+    assert outcome == (order_of(0), [])
+    ((_, warned),) = run_ranks(0, first_epoch_after_prepare, DataLoader)
+    assert ["lacked 4 batches" in line for line in warned] == [True]
 
 
 def test_a_bare_stream_among_the_objects_says_what_it_loses(tmp_path):
