@@ -24,6 +24,7 @@ from asyncckpt.run.options import Options, flag_of
 from asyncckpt.run.run import Run, all_runs
 from asyncckpt.run.saves import warn_of_hooks
 from asyncckpt.save import buffers
+from asyncckpt.save.snapshot import collector_paused
 from asyncckpt.save.writers import KnownFolders, survey
 from asyncckpt.state.estimate import expected_bytes
 from asyncckpt.state.hooks import Hooks
@@ -76,7 +77,8 @@ def load(
             seen = _survey(request.run, asked) if peers.rank == 0 else None
         loading = Loading(meeting, request)
         try:
-            with short_turns():
+            # The plan's many small objects would set off a full collection.
+            with short_turns(), collector_paused():
                 loaded = loading.run()
         finally:
             run.history.spared.update(loading.damaged)

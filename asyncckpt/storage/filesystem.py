@@ -40,7 +40,9 @@ class Filesystem:
     def __init__(self, cls: Any, root: Location, options: Mapping[str, Any]) -> None:
         url = str(root).translate(_HIDE)
         outer = cls(**_private({**cls._get_kwargs_from_urls(url), **options}))
-        child = str(outer._strip_protocol(f"{url}/x")).translate(_SHOW)
+        # This wrapper's instance would take its own URL for a path in what it wraps.
+        strips = cls if isinstance(outer, AsyncFileSystemWrapper) else outer
+        child = str(strips._strip_protocol(f"{url}/x")).translate(_SHOW)
         self.fs, child = _unwrap(outer, child)
         if child.rpartition("/")[2] != "x":
             raise Fault(

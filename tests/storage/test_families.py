@@ -202,3 +202,10 @@ def test_a_web_server_is_not_saved_to(tmp_path):
                 Job().run(f"http://127.0.0.1:{server.server_port}/run", [1])
         finally:
             server.shutdown()
+
+
+def test_a_wrapped_disk_is_written_at_the_urls_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url, options = f"asyncwrapper://{tmp_path}/run", {"target_protocol": "file"}
+    Job().run(url, [1], storage_options=options)
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
