@@ -45,6 +45,7 @@ def plan_object(context: Context, name: str) -> None:
     if (
         packed
         and member.kind == "object"
+        and not stateful_loaders.is_loader(obj)  # whose state_dict starts its workers
         and not fits_ranks(context, name, obj, packed)
     ):
         return
