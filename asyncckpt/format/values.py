@@ -84,6 +84,14 @@ def parse(data: bytes | msgspec.Raw, schema: Any = Any) -> Any:
         raise DamagedCheckpointError(f"a stored value is malformed: {error}") from None
 
 
+def convert(value: Any, schema: type[_T], what: str) -> _T:
+    """Check a parsed value against ``schema``. ``what`` ends in "is" or "are"."""
+    try:
+        return msgspec.convert(value, schema)
+    except msgspec.ValidationError as error:
+        raise DamagedCheckpointError(f"{what} malformed: {error}") from None
+
+
 def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
     if not isinstance(metadata, Mapping | None):
         raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")

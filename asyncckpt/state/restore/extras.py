@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from torch import Tensor
 
 from asyncckpt.errors import DamagedCheckpointError, MismatchError, some
@@ -88,10 +87,8 @@ def _decoded(
     entries = by_path(context.job.models[name], values.decode(nodes, tensors))
     if details is None:
         return SavedModel(entries, {}, None)
-    try:
-        keys = msgspec.convert(values.decode(details.keys, tensors), dict[str, Keys])
-    except msgspec.ValidationError:
-        raise DamagedCheckpointError(f"the keys of {name} are malformed") from None
+    decoded = values.decode(details.keys, tensors)
+    keys = values.convert(decoded, dict[str, Keys], f"the keys of {name} are")
     return SavedModel(entries, keys, details.versions)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from asyncckpt.errors import DamagedCheckpointError, some
+from asyncckpt.errors import some
 from asyncckpt.format import values
 from asyncckpt.state import adapters
 from asyncckpt.state.details import ModelDetails
@@ -21,12 +21,7 @@ def details_in(context: Context, name: str) -> ModelDetails | None:
     packed = context.packed(name)
     if packed is None or packed.details is msgspec.UNSET:
         return None
-    try:
-        return msgspec.convert(packed.details, ModelDetails)
-    except msgspec.ValidationError as error:
-        raise DamagedCheckpointError(
-            f"the details of {name} are malformed: {error}"
-        ) from None
+    return values.convert(packed.details, ModelDetails, f"the details of {name} are")
 
 
 def compare_trained(context: Context, name: str) -> None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import msgspec
-
-from asyncckpt.errors import DamagedCheckpointError, some
+from asyncckpt.errors import some
 from asyncckpt.format import values
 from asyncckpt.state import zero
 from asyncckpt.state.optimizer_code import has_loading_hooks
@@ -32,12 +30,7 @@ def plan_optimizer(context: Context, name: str) -> None:
     if packed is None:
         context.misfits[MISSING].append(name)
         return
-    try:
-        saved = msgspec.convert(packed.value, SavedOptimizer)
-    except msgspec.ValidationError as error:
-        raise DamagedCheckpointError(
-            f"the state of {name} is malformed: {error}"
-        ) from None
+    saved = values.convert(packed.value, SavedOptimizer, f"the state of {name} is")
     saved_type, live_type = (
         context.saved.manifest.components[name].type,
         type_name(view.inner),

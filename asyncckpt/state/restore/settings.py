@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from asyncckpt.errors import DamagedCheckpointError, some
+from asyncckpt.errors import some
+from asyncckpt.format import values
 from asyncckpt.state.launch import Candidates, plain, scheduler_settings
 from asyncckpt.state.packing import Packed
 from asyncckpt.state.restore.context import Context
@@ -24,10 +25,8 @@ _SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "betas": "max_mome
 def saved_launch(name: str, packed: Packed) -> list[Candidates]:
     if packed.details is msgspec.UNSET:
         return []
-    try:
-        return msgspec.convert(packed.details, list[Candidates])
-    except msgspec.ValidationError:
-        raise DamagedCheckpointError(f"the settings of {name} are malformed") from None
+    what = f"the settings of {name} are"
+    return values.convert(packed.details, list[Candidates], what)
 
 
 def compare_options(context: Context, name: str, theirs: list[Candidates]) -> None:
