@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -68,18 +69,23 @@ class View:
         self.pads = (
             self.dispatched and not loader._drop_last and loader.state.num_processes > 1
         )
-        #: Its ``state_dict`` cannot bring back the rest of an epoch.
-        self.loses_samples = hub_streams.has_shuffle_buffer(
-            loader if self._inner is None else self._inner.dataset
-        )
-        #: There is no way into an epoch but to read up to the position.
-        self.replays = (
-            ours
-            and isinstance(loader.dataset, IterableDataset)
-            and (self.loses_samples or not hasattr(self.base, "state_dict"))
-        )
         self.device: torch.device = torch.device(
             (self._accelerated and vars(self._front).get("device")) or "cpu"
+        )
+
+    @cached_property
+    def loses_samples(self) -> bool:
+        """Whether its ``state_dict`` cannot bring back the rest of an epoch."""
+        data = self.loader if self._inner is None else self.dataset
+        return hub_streams.has_shuffle_buffer(data)
+
+    @property
+    def replays(self) -> bool:
+        """Whether there is no way into an epoch but to read up to the position."""
+        return (
+            self.base is not None
+            and isinstance(self.loader.dataset, IterableDataset)
+            and (self.loses_samples or not hasattr(self.base, "state_dict"))
         )
 
     def parts(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,7 +13,12 @@ from asyncckpt.log import logger
 from asyncckpt.state import rng
 from asyncckpt.state.data import hub_streams, settings
 from asyncckpt.state.data.schema import Workers
-from asyncckpt.state.data.states import are_equal, is_stateful, stateful_datasets
+from asyncckpt.state.data.states import (
+    are_equal,
+    copied,
+    is_stateful,
+    stateful_datasets,
+)
 
 _HOST = torch.device("cpu")
 
@@ -50,7 +54,7 @@ class Recorder:
             with suppress(Exception), rng.unchanged(_HOST):  # A save reports that.
                 is_saved = self._saves_outermost and dataset is info.dataset
                 if self._watch and not (is_saved or hub_streams.holds_stream(dataset)):
-                    self._watched.append((dataset, copy.deepcopy(dataset.state_dict())))
+                    self._watched.append((dataset, copied(dataset.state_dict())))
         self._generators = rng.host_generators() | settings.generators(parts)
         self._initial = {name: rng.pack(g) for name, g in self._generators.items()}
         for name, packed in self._saved.get(worker, {}).items():
