@@ -34,6 +34,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_runs(monkeypatch):
+    """A process remembers each path that it used, and warns of mix-ups between them.
+
+    Without this, a test's warnings would depend on which tests its worker ran before.
+    """
+    monkeypatch.setattr("asyncckpt.run.run._runs", {})
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """In CI, only a test that needs a GPU may skip."""

@@ -36,8 +36,7 @@ class Job:
 
 
 @pytest.fixture(autouse=True)
-def _as_a_new_process(monkeypatch):
-    monkeypatch.setattr("asyncckpt.run.run._runs", {})
+def _as_a_new_process():
     yield
     forget_accelerate()
 
