@@ -1,5 +1,6 @@
 """A job that fits in host memory saves and loads, however little is left over."""
 
+import ctypes
 import os
 import resource
 from types import SimpleNamespace
@@ -15,13 +16,16 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from asyncckpt import AsyncCheckpointer, HostMemoryError, open_checkpoint, room
 from asyncckpt.format import hashes
+from asyncckpt.memory import pool
 from asyncckpt.save import buffers
 from asyncckpt.storage import Storage
 from tests.faults.job import Notes, from_all, outcome_of, whole_steps
+from tests.support.programs import until
 from tests.support.ranks import run_ranks
 
 MIB = 1 << 20
 LIMITS = {"-v": (resource.RLIMIT_AS, "vms"), "-d": (resource.RLIMIT_DATA, "data")}
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def counting(mebibytes):
@@ -110,25 +114,36 @@ def run(tmp_path_factory):
 
 
 def ulimit(flag, mebibytes_left):
+    # glibc reserves 64 MiB of address space for each thread that runs beside the
+    # others. How many do is a race, so let them share the heaps that exist.
+    assert ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     limit, usage = LIMITS[flag]
     used = getattr(psutil.Process().memory_info(), usage)
     resource.setrlimit(limit, (used + mebibytes_left * MIB, resource.RLIM_INFINITY))
 
 
-def load_under(flag, left, run):
+def load_under(flag, left, run, buffer_is_ready=False):
     job = job_of(counting(300).zero_())
-    ulimit(flag, left)
+    if not buffer_is_ready:
+        ulimit(flag, left)
     with AsyncCheckpointer(job, run) as checkpointer:
+        if buffer_is_ready:
+            until(lambda: pool.idle_bytes >= 300 * MIB)
+            ulimit(flag, left)
         found = outcome_of(checkpointer.load)
     if isinstance(found, Exception):
         return found, job["model"].table.max().item()
     return is_counting(job["model"].table), is_counting(job["notes"].state["table"])
 
 
-@pytest.mark.parametrize(("flag", "left"), [("-v", 420), ("-d", 300), ("-v", 640)])
+@pytest.mark.parametrize(("flag", "left"), [("-v", 300), ("-d", 300)])
 def test_a_load_streams_under_ulimit(run, flag, left):
-    """With 640 MiB a save's buffer is made ready first, and has to give way."""
     assert run_ranks(0, load_under, flag, left, run) == [(True, True)]
+
+
+def test_the_buffer_made_ready_for_a_save_gives_way_to_a_load(run):
+    found = run_ranks(0, load_under, "-v", 100, run, buffer_is_ready=True)
+    assert found == [(True, True)]
 
 
 def test_new_tensors_that_ulimit_forbids_are_refused_and_nothing_changes(run):
