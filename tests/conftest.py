@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -35,12 +36,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _no_earlier_runs(monkeypatch):
+def _no_earlier_runs():
     """A process remembers each path that it used, and warns of mix-ups between them.
 
     Without this, a test's warnings would depend on which tests its worker ran before.
     """
-    monkeypatch.setattr("asyncckpt.run.run._runs", {})
+    with mock.patch("asyncckpt.run.run._runs", {}):  # `monkeypatch.undo` would end it
+        yield
 
 
 @pytest.hookimpl(wrapper=True)
