@@ -17,10 +17,12 @@ WIDTH, KEEP = 256, 2
 
 
 def used(folder):
+    """One writer may measure this while another deletes a checkpoint."""
     total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            total += path.stat().st_size * path.is_file()
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.path.getsize(os.path.join(parent, name))
     return total
 
 
