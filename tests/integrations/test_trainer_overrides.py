@@ -67,6 +67,24 @@ def test_a_callbacks_files_are_stored_and_rotate_with_the_checkpoints(tmp_path):
     assert (tmp_path / "checkpoint-8" / "note.txt").read_text() == "8"
 
 
+def test_a_subfolder_may_vanish_while_the_files_are_listed(tmp_path, monkeypatch):
+    class Uploading(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (folder_of(args, state) / "uploading").mkdir()
+
+    def removed_just_before(path):
+        if str(path).endswith("uploading"):
+            removed.append(os.rmdir(path))
+        return scandir(path)
+
+    removed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", removed_just_before)
+    make_trainer(tmp_path, max_steps=2, callbacks=[Uploading(), Noting()]).train()
+    (checkpoint,) = list_checkpoints(tmp_path / "_async-checkpoints")
+    assert removed
+    assert [p.read_text() for p in Path(checkpoint.path).rglob("note.txt")] == ["2"]
+
+
 def test_a_callback_may_wait_for_the_commit(tmp_path):
     class Waiting(TrainerCallback):
         def on_save(self, args, state, control, **_):

@@ -209,9 +209,23 @@ class Folders:
         return {int(match[1]): path for match, path in found if match}
 
 
+def _paths_under(folder: Path) -> Iterator[Path]:
+    """Like ``rglob("*")``, but the program may remove a subfolder meanwhile."""
+
+    def raise_if_a_fault(error: OSError) -> None:
+        if not isinstance(
+            error, FileNotFoundError | NotADirectoryError | PermissionError
+        ):
+            raise error
+
+    for parent, folders, files in os.walk(folder, onerror=raise_if_a_fault):
+        for name in folders + files:
+            yield Path(parent, name)
+
+
 def _listing(folder: Path) -> Listing:
     listing = {}
-    for path in folder.rglob("*"):
+    for path in _paths_under(folder):
         with suppress(FileNotFoundError):
             if path.is_file() and path != folder / _MARKER:
                 stat = path.stat()
@@ -224,7 +238,8 @@ def _unstorable(folder: Path) -> list[str]:
     """Links to folders, broken links and special files."""
     return [
         path.relative_to(folder).as_posix()
-        for path in folder.rglob("*")
+        for path in _paths_under(folder)
+        if path.is_symlink() or path.exists()  # else it has just been removed
         if not path.is_file() and (path.is_symlink() or not path.is_dir())
     ]
 
