@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from asyncckpt.format.manifest import Adapter
+from asyncckpt.format.description import Adapter
 
 # For these, PEFT's file holds the adapter's weights as they are. Others compute theirs.
 _PLAIN = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING")

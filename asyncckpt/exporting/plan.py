@@ -23,8 +23,9 @@ from asyncckpt.errors import (
 )
 from asyncckpt.exporting.adapter import adapter_names, adapter_obstacle
 from asyncckpt.format import shards, values
+from asyncckpt.format.description import Description
 from asyncckpt.format.dtypes import EXPORT_NAME, ITEMSIZE, is_float
-from asyncckpt.format.manifest import Description, Saved
+from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import TensorInfo
 
 _STEMS = {"peft": "adapter_model", "diffusers": "diffusion_pytorch_model"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -273,32 +273,6 @@ def _check_size(data: bytes, what: str, usual_cause: str) -> None:
             f"The {what} would be over {limit}. Look for {usual_cause}, and keep bulk "
             "data in a registered object, as a few tensors or NumPy arrays."
         )
-
-
-class Adapter(Struct, frozen=True, omit_defaults=True):
-    """A PEFT model's active adapter."""
-
-    name: str
-    config: dict[str, Any]
-    prefix: str = ""  # what PEFT's file has before the model's own names
-    also: list[str] = []  # weights of the base model that were trained or resized
-    others: list[str] = []  # the adapters that were not active
-    without: list[str] = []  # names of its weights that PEFT ties again at a load
-
-
-class Description(Struct, frozen=True, omit_defaults=True):
-    """``Component.export``. Its names are those of the model's ``state_dict``."""
-
-    library: str = ""  # "transformers", "diffusers", "peft", or none
-    config: dict[str, Any] | None = None
-    generation_config: dict[str, Any] | None = None
-    tied: dict[str, str] = {}  # what a load ties again, each with its source
-    omitted: list[str] = []
-    renamed: dict[str, str] = {}  # to the names that the Hub's files have
-    float32: dict[str, list[str]] = {}  # by dtype, parts of names that are not cast
-    adapter: Adapter | None = None
-    warnings: list[str] = []
-    obstacle: str = ""  # why no export would load as this model
 
 
 class Saved:

@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import nn
 
-from asyncckpt.format.manifest import Description
+from asyncckpt.format.description import Description
 from asyncckpt.state import describe_hub
 from asyncckpt.strategies.layout import Param
 

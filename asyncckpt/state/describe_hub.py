@@ -12,7 +12,7 @@ from typing import Any
 from torch.distributed.fsdp import FSDPModule
 
 from asyncckpt.errors import format_truncated
-from asyncckpt.format.manifest import Adapter, Description
+from asyncckpt.format.description import Adapter, Description
 from asyncckpt.strategies.layout import Param
 
 Named = Mapping[str, Param]  # by each name that it has in the state_dict
