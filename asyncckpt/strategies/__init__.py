@@ -156,8 +156,9 @@ def naming_tested_versions() -> Iterator[None]:
         yield
     except (AttributeError, ImportError) as error:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            name = frame.f_globals.get("__name__", "").removeprefix(f"{__name__}.")
-            if signs := _SIGNS.get(name):
+            module = frame.f_globals.get("__name__", "")
+            name = module.removeprefix(f"{__name__}.").partition(".")[0]
+            if module.startswith(__name__) and (signs := _SIGNS.get(name)):
                 raise UnsupportedStateError(
                     f"asyncckpt's {name} strategy needs something that the installed "
                     f"framework lacks ({error}). It is tested with {signs.tested}: "
