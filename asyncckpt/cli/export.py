@@ -50,6 +50,13 @@ def export(
     max_shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="Split larger weights into shards.")
     ] = "5GB",
+    original_format: Annotated[
+        bool,
+        typer.Option(
+            "--original-format",
+            help="Names and shapes as save_pretrained writes them.",
+        ),
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a model that is already there.")
     ] = False,
@@ -68,17 +75,11 @@ def export(
     reader = open_reader(storage, step)
     checkpoint = checkpoint_of(storage, Commit(reader.folder, reader.manifest))
     with progress_bar(f"step {checkpoint.step}") as progress:
-        from asyncckpt.exporting.pipeline import export_files
+        from asyncckpt.exporting.pipeline import export_files, export_options
 
+        asked = export_options(dtype, max_shard_size, original_format)
         sizes = export_files(
-            checkpoint,
-            target,
-            model,
-            dtype,
-            max_shard_size,
-            overwrite,
-            options,
-            progress,
+            checkpoint, target, model, asked, overwrite, options, progress
         )
     if as_json:
         files = [{"path": file, "nbytes": size} for file, size in sizes.items()]

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import IO, Any
 
 import torch
-from torch import Tensor
 
 from asyncckpt.errors import UsageError, format_truncated, whole_number
+from asyncckpt.exporting.elements import Elements
+from asyncckpt.exporting.model import find_model
 from asyncckpt.exporting.plan import (
     ExportedFile,
-    ExportedTensor,
+    ExportOptions,
     ExportPlan,
     plan_export,
 )
-from asyncckpt.format.dtypes import is_float, torch_dtype
-from asyncckpt.load import stream
+from asyncckpt.format.dtypes import is_float
 from asyncckpt.load.checkpoint import Checkpoint, open_checkpoint, reader_of
 from asyncckpt.load.reader import Reader
 from asyncckpt.load.verify import Progress
@@ -40,6 +40,7 @@ def export(
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    original_format: bool = False,
 ) -> list[str]:
     """Write one model's weights as safetensors, and return the files' paths.
 
@@ -49,47 +50,56 @@ def export(
     Args:
         checkpoint: A ``Checkpoint``, or the path of one. A run's path means its newest.
         target: A folder or fsspec URL.
-        model: The model's name in the checkpoint, such as ``model_1``.
+        model: The model's name in the checkpoint, such as ``model_1``. It may
+            also name an average of a model's weights, or an object that wraps a model.
         dtype: For the floating-point weights. By default, what the model ran in.
         max_shard_size: Bytes, or text such as ``"2GB"``. Beyond it the weights are
             split into shards with an index.
         overwrite: Replace a model that is already there. Other files always stay.
         storage_options: For each of the two that is a URL. By default a target on the
             same kind of store takes those that ``checkpoint`` was opened with.
+        original_format: Give the names and shapes that transformers'
+            ``save_pretrained`` writes, such as one tensor for each expert.
     """
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = open_checkpoint(checkpoint, storage_options=storage_options)
-    sizes = export_files(
-        checkpoint, target, model, dtype, max_shard_size, overwrite, storage_options
-    )
+    options = export_options(dtype, max_shard_size, original_format)
+    sizes = export_files(checkpoint, target, model, options, overwrite, storage_options)
     return list(sizes)
+
+
+def export_options(
+    dtype: torch.dtype | str | None, max_shard_size: int | str, original_format: bool
+) -> ExportOptions:
+    _require_bool(original_format, "original_format")
+    return ExportOptions(
+        _dtype_name(dtype), _byte_count(max_shard_size), original_format
+    )
 
 
 def export_files(
     checkpoint: Checkpoint,
     target: str | os.PathLike[str],
     model: str,
-    dtype: torch.dtype | str | None,
-    max_shard_size: int | str,
+    options: ExportOptions,
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
     progress: Progress | None = None,
 ) -> dict[str, int]:
     """Export, and return each file's size by its path."""
-    if not isinstance(overwrite, bool):
-        raise UsageError(f"overwrite must be True or False, not {overwrite!r}.")
-    asked, shard_bytes = _dtype_name(dtype), _byte_count(max_shard_size)
+    _require_bool(overwrite, "overwrite")
     reader = reader_of(checkpoint)
     storage = _storage_at(Location.parse(target), reader, storage_options)
     with reader.naming_damage():
-        plan = plan_export(reader.saved, model, asked, shard_bytes)
+        plan = plan_export(reader.saved, find_model(reader.saved, model), options)
     old = _old_files(storage, plan, overwrite)
-    writer = _Writer(reader, sum(file.size for file in plan.files), progress)
+    elements = Elements(reader)
+    writer = _Writer(elements, sum(file.size for file in plan.files), progress)
     with open_drafts(storage) as drafts:
         if old and not drafts.holds_many:
             # The old export goes before the new one is whole, so rule out damage first.
             for file in [file for file in plan.files if file.entries][1:]:
-                for _ in _parts(reader, file):
+                for _ in elements.of(file.entries):
                     pass
         batches = [plan.files] if drafts.holds_many else [[f] for f in plan.files]
         for batch in batches:
@@ -101,28 +111,26 @@ def export_files(
             drafts.publish()
     for warning in plan.warnings:
         logger.warning("%s", warning)
-    if writer.overflowed:
+    if elements.overflowed:
         logger.warning(
             "%s had values too large for the export's dtype, and they are infinite "
             "there. Export as bfloat16 or float32.",
-            format_truncated(writer.overflowed, 3),
+            format_truncated(elements.overflowed, 3),
         )
     return {str(storage.location / file.name): file.size for file in plan.files}
 
 
 class _Writer:
-    def __init__(self, reader: Reader, total: int, progress: Progress | None) -> None:
-        self._reader, self._progress = reader, progress
+    def __init__(
+        self, elements: Elements, total: int, progress: Progress | None
+    ) -> None:
+        self._elements, self._progress = elements, progress
         self._done, self._total = 0, total
-        self.overflowed: dict[str, None] = {}
 
     def fill(self, file: ExportedFile, out: IO[bytes]) -> None:
         self._count(out.write(file.head))
-        for entry, part in _parts(self._reader, file):
-            cast = part.to(torch_dtype(entry.dtype))
-            if cast is not part and _overflows(part, cast):
-                self.overflowed[entry.name] = None
-            self._count(out.write(cast.view(torch.uint8).numpy().data))
+        for part in self._elements.of(file.entries):
+            self._count(out.write(part.view(torch.uint8).numpy().data))
 
     def _count(self, nbytes: int) -> None:
         self._done += nbytes
@@ -148,26 +156,6 @@ def _remove(storage: Storage, old: list[str]) -> None:
     storage.delete(name for name in old if name not in first)
 
 
-def _parts(
-    reader: Reader, file: ExportedFile
-) -> Iterator[tuple[ExportedTensor, Tensor]]:
-    tensors = [entry.tensor for entry in file.entries]
-    window_bytes = stream.window_for(reader.manifest)
-    for window in stream.windows(map(stream.size_of, tensors), window_bytes):
-        entries = [file.entries[number] for number, _, _ in window]
-        parts = stream.read_window(reader, tensors, window)[::-1]
-        for entry in entries:
-            yield entry, parts.pop()
-
-
-def _overflows(part: Tensor, cast: Tensor) -> bool:
-    if not is_float(str(cast.dtype).removeprefix("torch.")):
-        return False
-    if all(end.isfinite() for end in cast.aminmax()):  # the usual case, in one pass
-        return False
-    return bool((cast.isinf() & part.isfinite()).any())
-
-
 def _storage_at(
     target: Location, reader: Reader, options: Mapping[str, Any] | None
 ) -> Storage:
@@ -180,6 +168,11 @@ def _storage_at(
     if options is None and target.protocol == source.protocol:
         return reader.storage.at(target)
     return Storage(target, options)
+
+
+def _require_bool(value: object, name: str) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
 
 
 def _dtype_name(dtype: torch.dtype | str | None) -> str | None:

@@ -6,13 +6,14 @@ No file name comes from the manifest, which is not trusted.
 from __future__ import annotations
 
 import json
+import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-import msgspec
 from huggingface_hub import split_state_dict_into_shards_factory
-from msgspec import Struct
 
 from asyncckpt.errors import (
     DamagedCheckpointError,
@@ -22,27 +23,33 @@ from asyncckpt.errors import (
     format_truncated,
 )
 from asyncckpt.exporting.adapter import adapter_names, adapter_obstacle
-from asyncckpt.format import shards, values
-from asyncckpt.format.description import Description
+from asyncckpt.exporting.model import StoredModel, refusal
+from asyncckpt.exporting.original import original_of, original_steps
+from asyncckpt.format import shards
+from asyncckpt.format.conversion import Step, Weight, shape_of, weights_in
+from asyncckpt.format.description import FUSED, Description
 from asyncckpt.format.dtypes import EXPORT_NAME, ITEMSIZE, is_float
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.regions import Shape
 
 _STEMS = {"peft": "adapter_model", "diffusers": "diffusion_pytorch_model"}
-_BY_HAND = "Load the checkpoint into the model, and call save_pretrained."
+_LORA_FILE = "pytorch_lora_weights.safetensors"
 
 
 @dataclass(frozen=True)
 class ExportedTensor:
-    """A stored tensor, under the name and in the dtype that the export gives it."""
+    """A tensor of the export, which ``step`` makes of the stored ``sources``."""
 
     name: str
     dtype: str
-    tensor: TensorInfo
+    shape: Shape
+    step: Step
+    sources: dict[str, TensorInfo]
 
     @property
     def nbytes(self) -> int:
-        return prod(self.tensor.shape) * ITEMSIZE[self.dtype]
+        return prod(self.shape) * ITEMSIZE[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -65,45 +72,42 @@ class ExportPlan:
     warnings: list[str]
 
 
-class _Named(Struct):
-    name: str
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: str | None
+    max_shard_bytes: int
+    original_format: bool
 
 
-class _Extras(Struct):
-    """What modules add to a ``state_dict``: by the module's prefix, then by key."""
-
-    value: dict[str, dict[str, Any]]
-    tensors: list[_Named] = []
-
-
-def plan_export(
-    saved: Saved, model: str, dtype: str | None, max_shard_bytes: int
-) -> ExportPlan:
-    description = _description(saved, model)
-    tensors, left_out = _state_dict(saved, model)
-    warnings = list(description.warnings)
+def plan_export(saved: Saved, model: StoredModel, options: ExportOptions) -> ExportPlan:
+    description, dtype = model.description, options.dtype
+    warnings, max_shard_bytes = list(description.warnings), options.max_shard_bytes
     if adapter := description.adapter:
-        names = adapter_names(adapter, tensors)
+        if obstacle := description.obstacle or adapter_obstacle(adapter):
+            raise refusal(model.name, obstacle)
+        steps = _whole(model, adapter_names(adapter, model.tensors).items())
         max_shard_bytes = 1 << 63  # PEFT reads a single file
         if adapter.others:
             warnings.append(
                 f"Left out the inactive adapters {format_truncated(adapter.others)}."
             )
     else:
-        names = _model_names(description, tensors)
-        if left_out:
+        steps = _model_steps(saved, model, options.original_format)
+        if options.original_format:
+            warnings = [warning for warning in warnings if warning != FUSED]
+        if model.left_out:
             warnings.append(
-                f"Left out what is not a tensor: {format_truncated(left_out)}."
+                f"Left out what is not a tensor: {format_truncated(model.left_out)}."
             )
         if dtype and (description.config or {}).get("quantization_config"):
-            raise UsageError(f"{model} is quantized. Export it without a dtype.")
-    entries = [
-        ExportedTensor(
-            written, _dtype(name, tensors[name], dtype, description), tensors[name]
-        )
-        for written, name in names.items()
-    ]
-    _check(saved, model, entries)
+            raise UsageError(f"{model.name} is quantized. Export it without a dtype.")
+    entries = [_entry(model, name, step, dtype) for name, step in steps]
+    _check(saved, model.name, entries)
+    if adapter and description.library == "diffusers":
+        config = {adapter.prefix + key: value for key, value in adapter.config.items()}
+        metadata = {"lora_adapter_metadata": json.dumps(config, indent=2)}
+        file = _weight_file(_LORA_FILE, entries, metadata)
+        return ExportPlan([file], re.escape(_LORA_FILE), warnings)
     stem = _STEMS.get(description.library, "model")
     weights = _weight_files(entries, stem, max_shard_bytes)
     configs = _config_files(description, entries, dtype)
@@ -118,64 +122,45 @@ def plan_export(
     )
 
 
-def _description(saved: Saved, model: str) -> Description:
-    components = saved.manifest.components
-    models = [name for name, found in components.items() if found.kind == "model"]
-    if model not in models:
-        hint = (
-            f"Choose from {format_truncated(map(repr, models))}."
-            if models
-            else "It has none."
-        )
-        raise UsageError(f"The checkpoint has no model {model!r}. {hint}")
-    try:
-        description = msgspec.convert(components[model].export, Description)
-    except msgspec.ValidationError as error:
-        raise DamagedCheckpointError(
-            f"the description of {model} is malformed: {error}"
-        ) from None
-    adapter = description.adapter
-    if obstacle := description.obstacle or (adapter and adapter_obstacle(adapter)):
-        raise UnsupportedStateError(f"Cannot export {model}: {obstacle}. {_BY_HAND}")
-    return description
-
-
-def _state_dict(saved: Saved, model: str) -> tuple[dict[str, TensorInfo], list[str]]:
-    """The model's tensors by their keys, and the keys that hold something else."""
-    start = f"{model}/"
-    tensors = {
-        name.removeprefix(start): tensor
-        for name, tensor in saved.tensors.items()
-        if name.startswith(start) and tensor.kind in ("weight", "buffer")
-    }
-    others = []
-    if packed := saved.index(0).values.get(model):
-        extras = values.parse(packed, _Extras)
-        found = {
-            number: saved.tensors.get(named.name)
-            for number, named in enumerate(extras.tensors)
-        }
-        for prefix, entries in extras.value.items():
-            for key, node in entries.items():
-                match node:
-                    case {"$": "tensor", "v": int(at)} if tensor := found.get(at):
-                        tensors[prefix + key] = tensor
-                    case _:
-                        others.append(prefix + key)
-    return tensors, others
-
-
-def _model_names(
-    description: Description, tensors: dict[str, TensorInfo]
-) -> dict[str, str]:
-    """Map exported names to stored ones, without the names that a load ties again."""
+def _model_steps(
+    saved: Saved, model: StoredModel, original_format: bool
+) -> list[tuple[str, Step]]:
+    description, tensors = model.description, model.tensors
     omitted = set(description.omitted)
-    return {
-        description.renamed.get(name, name): name
+    kept = {  # without the names that a load ties again
+        name: None
         for name, tensor in tensors.items()
         if name not in omitted
         and tensors.get(description.tied.get(name, "")) is not tensor
     }
+    if original_format:
+        return original_steps(model, original_of(model, saved.manifest), kept)
+    if description.obstacle:
+        if description.original and not description.original.obstacle:
+            raise UnsupportedStateError(
+                f"Cannot export {model.name}: {description.obstacle}. Pass "
+                "original_format=True (--original-format)."
+            )
+        raise refusal(model.name, description.obstacle)
+    return _whole(model, ((description.renamed.get(name, name), name) for name in kept))
+
+
+def _whole(
+    model: StoredModel, names: Iterable[tuple[str, str]]
+) -> list[tuple[str, Step]]:
+    return [(new, Weight(name, model.tensors[name].shape)) for new, name in names]
+
+
+def _entry(
+    model: StoredModel, name: str, step: Step, asked: str | None
+) -> ExportedTensor:
+    sources = {weight.name: model.tensors[weight.name] for weight in weights_in(step)}
+    dtypes = {_dtype(*source, asked, model.description) for source in sources.items()}
+    if len(dtypes) > 1:
+        if not all(map(is_float, dtypes)):
+            raise refusal(model.name, f"{name} joins weights of {sorted(dtypes)}")
+        dtypes = {"float64" if "float64" in dtypes else "float32"}  # as torch.cat does
+    return ExportedTensor(name, dtypes.pop(), shape_of(step), step, sources)
 
 
 def _dtype(
@@ -192,24 +177,32 @@ def _check(saved: Saved, model: str, entries: list[ExportedTensor]) -> None:
     manifest = saved.manifest
     if not entries:
         raise UsageError(f"{model} has no weights to export.")
-    if apart := [e.name for e in entries if saved.is_bound_to_ranks(e.tensor)]:
+    if twice := [
+        n for n, count in Counter(e.name for e in entries).items() if count > 1
+    ]:
+        raise refusal(
+            model, f"two weights would be called {format_truncated(twice, 3)}"
+        )
+    is_bound = saved.is_bound_to_ranks
+    if apart := [e.name for e in entries if any(map(is_bound, e.sources.values()))]:
         raise MismatchError(
             f"Cannot export {model}: its {manifest.world_size} ranks each stored their "
             f"own {format_truncated(apart, 3)}, and they differ, so there is no one "
             "model."
         )
     for entry in entries:
-        code, shape = EXPORT_NAME.get(entry.dtype), entry.tensor.shape
+        code, shape = EXPORT_NAME.get(entry.dtype), entry.shape
         # A pair of 4-bit values needs a dimension to lie along.
         if not code or (code == "F4" and not shape) or entry.name == "__metadata__":
             raise UnsupportedStateError(
                 f"Cannot export {model}: safetensors cannot hold {entry.name} "
                 f"({entry.dtype}, of shape {list(shape)}). Get it with Checkpoint.read."
             )
-        if entry.tensor.nbytes > manifest.nbytes:
-            raise DamagedCheckpointError(
-                f"{entry.tensor.name} is larger than all that it holds"
-            )
+        for tensor in entry.sources.values():
+            if tensor.nbytes > manifest.nbytes:
+                raise DamagedCheckpointError(
+                    f"{tensor.name} is larger than all that it holds"
+                )
 
 
 def _weight_files(
@@ -222,18 +215,29 @@ def _weight_files(
         filename_pattern=f"{stem}{{suffix}}.safetensors",
         max_shard_size=max_shard_bytes,
     )
-    files = []
-    for name, keys in split.filename_to_tensors.items():
-        # Widest first: safetensors allows no padding, and each tensor must be aligned.
-        held = sorted(map(by_name.__getitem__, keys), key=lambda e: -ITEMSIZE[e.dtype])
-        listed = ((e.name, e.dtype, e.tensor.shape) for e in held)
-        files.append(
-            ExportedFile(name, shards.header(listed, EXPORT_NAME), tuple(held))
-        )
+    files = [
+        _weight_file(name, [by_name[key] for key in keys])
+        for name, keys in split.filename_to_tensors.items()
+    ]
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         files.append(_json_file(f"{stem}.safetensors.index.json", index))
     return files
+
+
+def _weight_file(
+    name: str, entries: list[ExportedTensor], metadata: dict[str, str] | None = None
+) -> ExportedFile:
+    # Widest first: safetensors allows no padding, and each tensor must be aligned.
+    held = sorted(entries, key=lambda entry: -ITEMSIZE[entry.dtype])
+    head = shards.header(((e.name, e.dtype, e.shape) for e in held), EXPORT_NAME)
+    if metadata:
+        table = json.loads(head[8:])
+        table["__metadata__"] |= metadata
+        text = json.dumps(table).encode()
+        length = shards.page_ceiling(8 + len(text)) - 8
+        head = length.to_bytes(8, "little") + text.ljust(length)
+    return ExportedFile(name, head, tuple(held))
 
 
 def _config_files(

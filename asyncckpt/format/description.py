@@ -6,16 +6,34 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncckpt.format.conversion import Series
+
+# Recorded among a model's warnings. Checkpoints of 0.1.0 are known by these very words.
+FUSED = (
+    "The weights are laid out as transformers holds them in memory, as by "
+    "save_pretrained(save_original_format=False). For other programs, load the "
+    "export and call save_pretrained."
+)
+
 
 class Adapter(Struct, frozen=True, omit_defaults=True):
-    """A PEFT model's active adapter."""
+    """A model's active adapter."""
 
     name: str
     config: dict[str, Any]
-    prefix: str = ""  # what PEFT's file has before the model's own names
+    prefix: str = ""  # what the file has before the model's own names
     also: list[str] = []  # weights of the base model that were trained or resized
     others: list[str] = []  # the adapters that were not active
     without: list[str] = []  # names of its weights that PEFT ties again at a load
+
+
+class Original(Struct, frozen=True, omit_defaults=True):
+    """How the files of transformers' ``save_pretrained`` differ from an export's."""
+
+    renamed: dict[str, str] = {}  # goes before ``Description.renamed``
+    converted: dict[str, Series] = {}  # these take the place of the weights in them
+    has_rules: bool = False  # transformers might convert a module's extra state too
+    obstacle: str = ""  # stands in place of ``Description.obstacle``
 
 
 class Description(Struct, frozen=True, omit_defaults=True):
@@ -31,3 +49,7 @@ class Description(Struct, frozen=True, omit_defaults=True):
     adapter: Adapter | None = None
     warnings: list[str] = []
     obstacle: str = ""  # why no export would load as this model
+    original: Original | None = None
+    under: str = ""  # what the stored names have before the model's own
+    # Stands in place of all the above. 0.1.0 would misread it, and does not look here.
+    actual: Description | None = None

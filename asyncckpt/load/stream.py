@@ -11,7 +11,7 @@ from torch import Tensor
 from asyncckpt.format.dtypes import ITEMSIZE, torch_dtype
 from asyncckpt.format.manifest import Manifest
 from asyncckpt.format.pieces import ReadItem, TensorInfo
-from asyncckpt.format.regions import whole
+from asyncckpt.format.regions import Region, whole
 from asyncckpt.load import transfer
 from asyncckpt.load.plan import fit_window
 from asyncckpt.load.reader import Reader
@@ -58,17 +58,38 @@ def read_window(
     reader: Reader, tensors: Sequence[TensorInfo], window: Sequence[Stretch]
 ) -> list[Tensor]:
     """The checked elements of each stretch, row-major, in a flat tensor."""
-    items = []
-    for number, start, stop in window:
-        tensor = tensors[number]
-        data = torch.empty(stop - start, dtype=torch_dtype(tensor.dtype), device="cpu")
-        region = whole(tensor.shape).between(start, stop)
-        items.append(ReadItem(tensor, region, data, live=False))
+    wanted = [
+        (tensors[number], whole(tensors[number].shape).between(start, stop))
+        for number, start, stop in window
+    ]
+    return read_regions(reader, wanted)
+
+
+def read_regions(
+    reader: Reader, wanted: Iterable[tuple[TensorInfo, Region]]
+) -> list[Tensor]:
+    """The checked elements of each region, in a flat tensor."""
+    found, items, block = [], [], reader.manifest.block_bytes
+    for tensor, region in wanted:
+        data = torch.empty(region.numel, dtype=torch_dtype(tensor.dtype), device="cpu")
+        found.append(data)
+        items += [
+            ReadItem(tensor, part, data, part.start - region.start, live=False)
+            for part in _without_gaps(tensor, region, block)
+        ]
     with reader.naming_damage():
-        spans, block = reader.plan(items), reader.manifest.block_bytes
+        spans = reader.plan(items)
         spans, size = fit_window(spans, transfer.window_bytes(spans), block)
         buffer = pool.allocate(size)
         for batch in transfer.batches(spans, buffer):
             transfer.fetch(reader, batch, buffer)
             transfer.fill(batch, buffer, live=False)
-    return [item.data for item in items]
+    return found
+
+
+def _without_gaps(tensor: TensorInfo, region: Region, block: int) -> list[Region]:
+    """Cut a box into its outermost slices, if whole hash blocks lie between them."""
+    gap = prod(tensor.shape[1:]) - (length := prod(region.size[1:]))
+    if gap * ITEMSIZE[tensor.dtype] < block or region.numel != prod(region.size):
+        return [region]
+    return [region.between(at, at + length) for at in range(0, region.numel, length)]

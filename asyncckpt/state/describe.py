@@ -16,10 +16,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
+from msgspec.structs import replace
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
+from asyncckpt import strategies
 from asyncckpt.format.description import Description
 from asyncckpt.state import describe_hub
+from asyncckpt.state.describe_diffusers import diffusers_model
 from asyncckpt.strategies.layout import Param
 
 _SECRET_KEY = re.compile(
@@ -39,15 +43,27 @@ def describe(
     model: nn.Module, component: str, params: Sequence[Param]
 ) -> dict[str, Any]:
     """Describe the model in JSON's types. It never raises, so no save fails."""
+    start = f"{component}/"
+    if isinstance(model, AveragedModel):
+        inside = [p for p in params if p.name.startswith(f"{start}module.")]
+        if len(inside) == len(params) - 1:  # A subclass has added no weights.
+            inner = _described(
+                strategies.unwrap(model.module), f"{start}module.", inside
+            )
+            return {"actual": inner.get("actual", inner) | {"under": "module."}}
+    return _described(model, start, params)
+
+
+def _described(model: nn.Module, start: str, params: Sequence[Param]) -> dict[str, Any]:
     try:
-        return _cached(model, len(component) + 1, params)
+        return _cached(model, start, params)
     except Exception as error:
         # Leave out the error's text, which may quote a config.
         obstacle = f"reading its config raised {type(error).__name__} during the save"
         return {"obstacle": obstacle}
 
 
-def _cached(model: Any, skip: int, params: Sequence[Param]) -> dict[str, Any]:
+def _cached(model: Any, start: str, params: Sequence[Param]) -> dict[str, Any]:
     is_transformers = _is(model, "transformers.modeling_utils", "PreTrainedModel")
     if _is(model, "peft.peft_model", "PeftModel") or (
         is_transformers and getattr(model, "_hf_peft_config_loaded", False)
@@ -56,17 +72,17 @@ def _cached(model: Any, skip: int, params: Sequence[Param]) -> dict[str, Any]:
     elif is_transformers:
         read = describe_hub.transformers_model
     elif _is(model, "diffusers.models.modeling_utils", "ModelMixin"):
-        read = describe_hub.diffusers_model
+        read = diffusers_model
     else:
         return {}
     facts = (
-        [(param.name, param.aliases, param.frozen) for param in params],
+        [(param.name, param.aliases, param.frozen, param.shape) for param in params],
         repr(_contents(describe_hub.settings(model))),
     )
     known = _known.get(model)
     if known is None or known[0] != facts:
         named = {
-            name[skip:]: param
+            name.removeprefix(start): param
             for param in params
             for name in (param.name, *param.aliases)
         }
@@ -89,19 +105,24 @@ def _contents(configs: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
 
 
 def _stored(description: Description) -> dict[str, Any]:
-    adapter = description.adapter
-    description = msgspec.structs.replace(
+    # Use the manifest's own encoder now, so that a value that it refuses cannot fail a
+    # commit.
+    stored: dict[str, Any] = msgspec.json.decode(
+        msgspec.json.encode(_cleaned(description))
+    )
+    msgspec.convert(stored, Description)
+    return stored
+
+
+def _cleaned(description: Description) -> Description:
+    adapter, actual = description.adapter, description.actual
+    return replace(
         description,
         config=_plain(description.config),
         generation_config=_plain(description.generation_config),
-        adapter=adapter
-        and msgspec.structs.replace(adapter, config=_plain(adapter.config)),
+        adapter=adapter and replace(adapter, config=_plain(adapter.config)),
+        actual=actual and _cleaned(actual),
     )
-    # Use the manifest's own encoder now, so that a value that it refuses cannot fail a
-    # commit.
-    stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(description))
-    msgspec.convert(stored, Description)
-    return stored
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""What ``save_pretrained`` would write in transformers, PEFT and diffusers."""
+"""What ``save_pretrained`` would write in transformers and PEFT."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from torch.distributed.fsdp import FSDPModule
-
 from asyncckpt.errors import format_truncated
-from asyncckpt.format.description import Adapter, Description
+from asyncckpt.format.description import FUSED, Adapter, Description
+from asyncckpt.state.describe_original import class_of, original_format, unsharded
 from asyncckpt.strategies.layout import Param
 
 Named = Mapping[str, Param]  # by each name that it has in the state_dict
+BATCH_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 def settings(model: Any) -> dict[str, Any]:
@@ -26,14 +26,14 @@ def settings(model: Any) -> dict[str, Any]:
         "generation": getattr(model, "generation_config", None),
         "tied": getattr(model, "all_tied_weights_keys", None),
         "omitted": getattr(model, "_keys_to_ignore_on_save", None),
-        "active": adapters and _active_adapters(model),
+        "active": adapters and active_adapters(model),
         **{f"adapter {name}": config for name, config in adapters.items()},
     }
 
 
 def transformers_model(model: Any, named: Named) -> Description:
     config = json.loads(model.config.to_json_string())
-    config["architectures"] = [_class_of(model).__name__]
+    config["architectures"] = [class_of(model).__name__]
     config.pop("transformers_weights", None)  # names the file that it was loaded from
     generation = None
     if model.can_generate() and getattr(model, "generation_config", None):
@@ -44,35 +44,29 @@ def transformers_model(model: Any, named: Named) -> Description:
     renamed, warnings, obstacle = _hub_names(model, named)
     if "auto_map" in config or getattr(model, "_auto_class", None):
         warnings.append("The model has code of its own. Copy its .py files there too.")
+    tied = dict(getattr(model, "all_tied_weights_keys", None) or {})
+    omitted = sorted(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    shapes = {
+        name: tuple(param.shape)
+        for name, param in named.items()
+        if name not in omitted and named.get(tied.get(name, "")) is not param
+    }
     return Description(
         library="transformers",
         config=config,
         generation_config=generation,
-        tied=dict(getattr(model, "all_tied_weights_keys", None) or {}),
-        omitted=sorted(getattr(model, "_keys_to_ignore_on_save", None) or ()),
+        tied=tied,
+        omitted=omitted,
         renamed=renamed,
         float32={"bfloat16": always, "float16": always + in_half},
         warnings=warnings,
         obstacle=obstacle,
-    )
-
-
-def diffusers_model(model: Any, named: Named) -> Description:
-    config = json.loads(model.to_json_string())
-    config["_class_name"] = _class_of(model).__name__
-    kept = sorted(getattr(model, "_keep_in_fp32_modules", None) or ())
-    return Description(
-        library="diffusers",
-        config=config,
-        float32={"bfloat16": kept, "float16": kept},
-        obstacle="it is a diffusers model with adapters"
-        if getattr(model, "peft_config", None)
-        else "",
+        original=original_format(model, shapes, renamed),
     )
 
 
 def peft_model(model: Any, named: Named) -> Description:
-    active = _active_adapters(model)
+    active = active_adapters(model)
     if len(active) != 1:
         return Description(obstacle=f"it had {len(active)} active adapters, not one")
     name, is_wrapper = active[0], hasattr(model, "get_base_model")
@@ -84,8 +78,8 @@ def peft_model(model: Any, named: Named) -> Description:
         config["base_model_name_or_path"] = vars(base).get("name_or_path") or None
     if config.get("task_type") is None:
         config["auto_mapping"] = {
-            "base_model_class": _class_of(base).__name__,
-            "parent_library": _class_of(base).__module__,
+            "base_model_class": class_of(base).__name__,
+            "parent_library": class_of(base).__module__,
         }
     rows = _resized_vocabulary(base, config["base_model_name_or_path"])
     also = [  # whatever may no longer be as the base model's own files have it
@@ -93,7 +87,7 @@ def peft_model(model: Any, named: Named) -> Description:
         for key, param in named.items()
         if (param.live.requires_grad and ".lora_" not in key)
         or param.shape[:1] == (rows,)
-        or key.endswith((".running_mean", ".running_var", ".num_batches_tracked"))
+        or key.endswith(BATCH_STATISTICS)
     ]
     others = [other for other in model.peft_config if other != name]
     prefix = "" if is_wrapper else "base_model.model."
@@ -107,14 +101,9 @@ def _is_tied_tokens(model: Any, key: str) -> bool:
     return bool(found and getattr(model.get_submodule(layer), "tied_adapter", None))
 
 
-def _active_adapters(model: Any) -> list[str]:
+def active_adapters(model: Any) -> list[str]:
     active = getattr(model, "active_adapters", ())
     return list(active() if callable(active) else active)
-
-
-def _class_of(model: Any) -> type:
-    """Return the model's own class, and not the subclass that ``fully_shard`` made."""
-    return next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
 
 
 def _resized_vocabulary(base: Any, origin: str | None) -> int | None:
@@ -146,7 +135,28 @@ def _hub_names(model: Any, named: Named) -> tuple[dict[str, str], list[str], str
         loading = import_module("transformers.core_model_loading")
     except ImportError:
         return {}, [], ""
-    steps = _conversions(model)
+    steps, renamed, warnings = _conversions(model), {}, [FUSED]
+    converters = (s for s in steps if isinstance(s, loading.WeightConverter))
+    undo = [converter.reverse_transform() for converter in converters]
+    if not any(step.rename_source_key(name)[1] for step in undo for name in named):
+        reverted = _reverted(model, named, loading)
+        if not _misloaded(model, named, reverted, steps, loading):
+            renamed, warnings = reverted, []
+    # A load builds the model anew, and then finds the conversions that FSDP hides.
+    steps = _conversions(unsharded(model))
+    if wrong := _misloaded(model, named, renamed, steps, loading):
+        return (
+            {},
+            [],
+            f"from_pretrained would convert {format_truncated(wrong, 3)} a second time",
+        )
+    return renamed, warnings, ""
+
+
+def _misloaded(
+    model: Any, named: Named, renamed: Mapping[str, str], steps: Any, loading: Any
+) -> list[str]:
+    """Return the weights that a load would change or misplace, if written so."""
     renamings = [s for s in steps if isinstance(s, loading.WeightRenaming)]
     converters = [s for s in steps if isinstance(s, loading.WeightConverter)]
     # These look at the shape, and so do nothing to a weight that is converted already.
@@ -165,23 +175,7 @@ def _hub_names(model: Any, named: Named) -> tuple[dict[str, str], list[str], str
             return written == name
         return found == name and (pattern is None or pattern in harmless)
 
-    undo = [converter.reverse_transform() for converter in converters]
-    if not any(step.rename_source_key(name)[1] for step in undo for name in named):
-        renamed = _reverted(model, named, loading)
-        if all(loads_as(renamed.get(name, name), name) for name in named):
-            return renamed, [], ""
-    if wrong := [name for name in named if not loads_as(name, name)]:
-        return (
-            {},
-            [],
-            f"from_pretrained would convert {format_truncated(wrong, 3)} a second time",
-        )
-    warning = (
-        "The weights are laid out as transformers holds them in memory, as by "
-        "save_pretrained(save_original_format=False). For other programs, load the "
-        "export and call save_pretrained."
-    )
-    return {}, [warning], ""
+    return [name for name in named if not loads_as(renamed.get(name, name), name)]
 
 
 def _conversions(model: Any, **options: bool) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from safetensors.torch import load_file
 
 from asyncckpt import AsyncCheckpointer
 from asyncckpt.format.manifest import decode_manifest, encode_manifest
@@ -24,6 +25,25 @@ def gpt2(**changes):
     sizes = {"vocab_size": 53, "n_positions": 16, "n_embd": 12, "n_layer": 2}
     ids = {"bos_token_id": 0, "eos_token_id": 0}
     return GPT2LMHeadModel(GPT2Config(n_head=2, **sizes | ids | changes)).eval()
+
+
+def moe(kind="Qwen3Moe", experts=3, **changes):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 54,
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "moe_intermediate_size": 6,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_experts_per_tok": 2,
+        "n_routed_experts" if "Deepseek" in kind else "num_local_experts": experts,
+    }
+    config = getattr(transformers, f"{kind}Config")(**sizes | changes)
+    return getattr(transformers, f"{kind}ForCausalLM")(config).eval()
 
 
 def scramble(model):
@@ -47,6 +67,32 @@ def names_in(folder):
 
 def read_json(path):
     return json.loads(Path(path).read_text())
+
+
+def tensors_in(folder):
+    files = Path(folder).glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_same_files(ours, theirs):
+    """The same configs and tensors, however they are split into shards."""
+    configs = [
+        {path.name: read_json(path) for path in Path(folder).glob("*config.json")}
+        for folder in (ours, theirs)
+    ]
+    assert configs[0] == configs[1]
+    expected = tensors_in(theirs)
+    assert expected
+    torch.testing.assert_close(tensors_in(ours), expected, rtol=0, atol=0)
+
+
+def change_description(checkpoint, change):
+    def changed(manifest):
+        model = manifest.components["model"]
+        model = msgspec.structs.replace(model, export=change(model.export))
+        return {"components": manifest.components | {"model": model}}
+
+    rewrite_manifest(checkpoint, changed)
 
 
 def rewrite_manifest(checkpoint, change):

@@ -123,6 +123,7 @@ def test_a_cast_that_overflows_is_reported(tmp_path, caplog):
         ({"max_shard_size": 0}, "max_shard_size"),
         ({"model": "teacher"}, "Choose from 'model'"),
         ({"overwrite": "no"}, "True or False"),
+        ({"original_format": "no"}, "True or False"),
     ],
 )
 def test_a_wrong_argument_writes_nothing(checkpoint, tmp_path, arguments, message):

@@ -101,6 +101,10 @@ def test_weights_that_a_load_would_convert_twice_are_refused(tmp_path, monkeypat
     monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", mapping)
     with pytest.raises(UnsupportedStateError, match=r"c_proj\.weight.* a second time"):
         export(saved(gpt2(), tmp_path / "run"), tmp_path / "out")
+    export(tmp_path / "run", tmp_path / "out", original_format=True)
+    found = load_file(tmp_path / "out/model.safetensors")
+    name = "transformer.h.0.mlp.c_proj.weight"
+    assert torch.equal(found[name], gpt2().state_dict()[name].T)
 
 
 def test_shards_in_another_dtype_load_in_that_dtype(tmp_path):
