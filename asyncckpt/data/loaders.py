@@ -20,10 +20,6 @@ def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def rank() -> int:
-    return dist.get_rank() if _is_distributed() else 0
-
-
 def _is_accelerate(thing: Any, *names: str) -> bool:
     # Prepared loaders lie about their __class__, so ask their type.
     module = sys.modules.get("accelerate.data_loader")
@@ -148,6 +144,34 @@ class LoaderView:
         shape["batch_size"], shape["workers"] = size or 1, base.num_workers
         shape["in_order"] = base.in_order or base.num_workers < 2
         return shape
+
+    def samples_in_batch(self) -> int | None:
+        """How many samples all ranks take in one step, if that is certain."""
+        shape = self.shape()
+        if shape["split"] is None:
+            return None
+        # A sampler that groups by length has a batch_size of its own, and one that
+        # packs its batches has none.
+        samplers = map(settings.attributes, self._samplers().values())
+        if {own.get("batch_size") for own in samplers} - {None} != {
+            shape["batch_size"]
+        }:
+            return None
+        return shape["batch_size"] * shape["split"]
+
+    def data_rank(self) -> int:
+        """Which share of the data this rank reads. Tensor-parallel ranks read one."""
+        rank = dist.get_rank() if _is_distributed() else 0
+        if self.base is None or self.dispatched:
+            return rank
+        is_whole = self._accelerated and not isinstance(self.dataset, IterableDataset)
+        for part in self._samplers().values():
+            own = settings.attributes(part)
+            if _is_accelerate(part, "BatchSamplerShard"):
+                return int(part.process_index) if part.num_processes > 1 else rank
+            if type(own.get("num_replicas")) is int and type(own.get("rank")) is int:
+                return int(own["rank"]) if not self._accelerated else rank
+        return 0 if is_whole else rank
 
     def set_epoch(self, epoch: int) -> None:
         """Do for any loader what accelerate does for those that it has prepared."""

@@ -86,6 +86,17 @@ class Positions:
         tracker.claimed = True
         return Batches(tracker, loader, epochs)
 
+    def give_to(self, loader: object) -> list[str] | None:
+        """Give a loaded position to a loader that is known to stand for the saved one.
+
+        Returns notes for the user, or None if no position is unused.
+        """
+        view = LoaderView(loader)
+        if not (waiting := [t for t in self._others if _is_waiting(t)]):
+            return None
+        tracker = max(waiting, key=lambda t: identity.similarity(view, t.place))
+        return tracker.bind(loader)
+
     def forget(self) -> None:
         """Have every loader start from its first epoch."""
         self._prepared, self._others, self.is_missing = {}, [], False

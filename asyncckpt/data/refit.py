@@ -15,6 +15,7 @@ from asyncckpt.data.schema import (
 from asyncckpt.data.settings import SHUFFLER
 
 _MAX_WORKERS = 1024  # a worker's seed is its loader's plus its number
+SAME_SAMPLE = "goes on from the same sample."
 
 
 def refit(
@@ -27,8 +28,9 @@ def refit(
 ) -> tuple[LoaderPosition, list[str]]:
     """Return ``place`` for a loader of shape ``new``, and what the user should know.
 
-    ``has_shuffler`` says that the sampler is one that can be given a generator, and
-    ``replays`` that the loader's own state cannot be used within an epoch.
+    ``rank`` numbers the share of the data that this process reads. ``has_shuffler``
+    says that the sampler is one that can be given a generator, and ``replays``
+    that the loader's own state cannot be used within an epoch.
     """
     old, foreign = place["shape"], place["foreign"]
     notes = changes(old, new, begun=place["start"] is not None)
@@ -86,7 +88,7 @@ def recount(
         + (
             f"goes on after its batch {taken}: {repeated} samples are seen again."
             if repeated
-            else "goes on from the same sample."
+            else SAME_SAMPLE
         )
     ]
 

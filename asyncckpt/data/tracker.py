@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import RandomSampler
 
-from asyncckpt.data import identity, iterators, loaders, settings, stateful_parts
+from asyncckpt.data import identity, iterators, settings, stateful_parts
 from asyncckpt.data.loaders import LoaderView
 from asyncckpt.data.refit import refit
 from asyncckpt.data.schema import NO_CARRYOVER, LoaderPosition
@@ -119,7 +119,7 @@ class LoaderTracker:
         self.place, notes = refit(
             self.place,
             view.shape(),
-            loaders.rank(),
+            view.data_rank(),
             has_shuffler=shuffles,
             replays=view.loses_samples,
         )

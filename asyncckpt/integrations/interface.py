@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from asyncckpt import rng
 from asyncckpt.checkpointer import AsyncCheckpointer
+from asyncckpt.data.loaders import LoaderView
+from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.errors import UnsupportedStateError, format_truncated
 from asyncckpt.format import values
 from asyncckpt.load.checkpoint import Checkpoint
@@ -29,6 +31,7 @@ __all__ = [
     "SavedFiles",
     "format_truncated",
     "is_storable",
+    "loader_sizes",
     "logger",
     "rng",
 ]
@@ -60,6 +63,12 @@ def is_storable(value: object) -> bool:
     return True
 
 
+def loader_sizes(loader: object) -> tuple[int | None, int | None]:
+    """The samples in its dataset, and in one batch over all ranks, where known."""
+    view = LoaderView(loader)
+    return view.shape()["samples"], view.samples_in_batch()
+
+
 class Handle(AsyncCheckpointer):
     """Also saves and loads the files of a trainer's subclasses and callbacks.
 
@@ -87,6 +96,15 @@ class Handle(AsyncCheckpointer):
     def forget_position(self) -> None:
         """Have every loader start from its first epoch."""
         self._run.positions.forget()
+
+    def give_position(self, loader: object) -> bool:
+        """Fit the loaded position to ``loader``. Returns whether there was one."""
+        notes = self._run.positions.give_to(loader)
+        for note in notes or ():
+            # With accumulation, a loader's batch may change and lose nothing.
+            if not note.endswith(SAME_SAMPLE):
+                logger.warning("%s", note)
+        return notes is not None
 
     @property
     def timeout(self) -> float:

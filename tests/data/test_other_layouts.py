@@ -143,3 +143,22 @@ def test_ranks_that_share_out_the_data_themselves_keep_their_own_shuffle():
     assert len(first) == len(second) == 8 - 2
     assert first != second
     assert any("may be repeated or missed" in warning for warning in warnings)
+
+
+def read_in_pairs(saved):
+    """Both ranks read one share of the data, as under tensor parallelism."""
+    sampler = partial(data.DistributedSampler, range(SIZE), 1, 0)
+    noisy = partial(Numbers, SIZE, noisy=True)
+    job = Job(case(noisy, None, sampler=sampler, **WORKERS), seed=1)
+    if saved is None:
+        next(job.batches())
+        return job.save()
+    job.load(saved, same_world=False)
+    return [batch.tolist() for batch in job.batches(None)]
+
+
+def test_the_workers_of_ranks_that_read_one_share_draw_alike():
+    [saved] = run_ranks(0, read_in_pairs, None)
+    first, second = run_ranks(2, read_in_pairs, saved)
+    assert first == second
+    assert len(first) == SIZE // 4 - 1

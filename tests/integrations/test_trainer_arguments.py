@@ -25,6 +25,7 @@ from tests.integrations.test_migration import run_snippet
 from tests.integrations.trainers import (
     StopAt,
     Stopped,
+    Stream,
     folders_in,
     make_trainer,
     outcome,
@@ -344,3 +345,56 @@ def test_missing_transformers_gives_the_install_command():
     )
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install "transformers>=5.27"' in ended.stderr
+
+
+def labels_trained_on(trainer, **how):
+    """The samples that ``train`` used, in their order."""
+    rows = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, batch: rows.extend(batch["labels"].tolist()), with_kwargs=True
+    )
+    trainer.train(**how)
+    return rows
+
+
+@pytest.mark.parametrize("step", [4, 5], ids=["after_a_short_update", "second_epoch"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"given": {"train_dataset": Stream()}},
+        {"accelerator_config": {"use_seedable_sampler": False}},
+    ],
+    ids=["stream", "unseeded_shuffle"],
+)
+def test_the_same_global_batch_goes_on_from_the_same_sample(
+    tmp_path, caplog, data, step
+):
+    def make(batch, **more):
+        return make_trainer(
+            tmp_path,
+            per_device_train_batch_size=batch,
+            gradient_accumulation_steps=8 // batch,
+            max_steps=8,
+            save_steps=step,
+            **data | more,
+        )
+
+    expected = labels_trained_on(make(2, plain=True, save_strategy="no"))
+    with pytest.raises(Stopped):
+        make(2, callbacks=[StopAt(step)]).train()
+    rest = labels_trained_on(make(4, seed=7), resume_from_checkpoint=True)
+    first = 28 + (step - 4) * 8
+    assert len(rest) == len(expected) - first
+    # A new epoch draws its shuffle after dropout, whose draws have changed.
+    if step == 5 or "given" in data:
+        assert rest == expected[first:]
+    assert ("asyncckpt", "WARNING") not in {
+        (r.name, r.levelname) for r in caplog.records
+    }
+
+
+def test_another_global_batch_draws_a_warning(tmp_path, caplog):
+    stopped(tmp_path, 3, **SHORT)
+    trainer = make_trainer(tmp_path, per_device_train_batch_size=3, **SHORT)
+    trainer.train(resume_from_checkpoint=True)
+    assert "The global batch was 4 at the save and is now 6" in caplog.text

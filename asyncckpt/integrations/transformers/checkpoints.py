@@ -113,6 +113,7 @@ class Checkpoints:
 
     def load(self, which: str | None, peeked: Found) -> Found:
         """Load the checkpoint at ``which``, or the run's newest sound one."""
+        self.checkpointer.forget_position()  # or an earlier call's loader would take it
         objects, reference = self._objects(whole=True), trl_state.REFERENCE
         if reference in objects and reference not in peeked.components:
             del objects[reference]

@@ -9,10 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from transformers.trainer_utils import has_length
 
-from asyncckpt.integrations.interface import Handle
+from asyncckpt.integrations.interface import Handle, loader_sizes
+
+
+class Batching(Struct, frozen=True):
+    """How a launch cuts its data into updates."""
+
+    samples: int | None  # in the dataset
+    global_batch: int  # the samples in one update, over all ranks
+    is_measured: bool  # on the loader, and not only worked out from the arguments
 
 
 class Position(Struct):
@@ -38,6 +46,25 @@ def shape_of(trainer: Any, loader: Any) -> list[int]:
         trainer._train_batch_size,
         trainer.args.gradient_accumulation_steps,
     ]
+
+
+def batching_of(trainer: Any, loader: Any) -> Batching:
+    samples, batch = loader_sizes(loader)
+    if batch is None:
+        total = trainer.get_total_train_batch_size(trainer.args)
+        return Batching(samples, total, is_measured=False)
+    total = batch * trainer.args.gradient_accumulation_steps
+    return Batching(samples, total, is_measured=True)
+
+
+def refitted(position: Position, shape: list[int]) -> Position:
+    """The same place in batches of another size, which make the same updates."""
+    length, accumulation = shape[0], shape[-1]
+    updates = -(-position.taken // position.shape[-1])
+    taken = updates * accumulation
+    if length >= 0:
+        taken = min(taken, length)  # An epoch's last update may be short.
+    return structs.replace(position, shape=shape, taken=taken)
 
 
 class Epoch:

@@ -102,6 +102,8 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             stack.enter_context(intercepted(self.callback_handler, "on_save", on_save))
             checkpoints.folders.choose_keepers()
             folder, resume = self.__choose(resume_from_checkpoint)
+            if folder:
+                refusals.check_trainers_own(self, folder)
             self._async_resume = resume
             stack.callback(setattr, self, "_async_resume", None)
             if resume:
@@ -185,25 +187,49 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         model, loader = super()._prepare_for_training(*args, **kwargs)
+        batching = epochs.batching_of(self, loader)
         if self._async_resume:
-            self.__find_place(self._async_resume, loader)
+            self.__find_place(self._async_resume, loader, batching)
+        self._async_checkpoints.progress.batching = batching
         self.__last_step = self.state.global_step
         return model, loader
 
-    def __find_place(self, resume: Resume, loader: Any) -> None:
-        progress = self._async_checkpoints.progress
-        position = progress.position
-        if (
-            position
-            and position.shape == epochs.shape_of(self, loader)
-            and self.__can_follow(loader)
-            and not self.args.ignore_data_skip
+    def __find_place(
+        self, resume: Resume, loader: Any, batching: epochs.Batching
+    ) -> None:
+        """Take the saved position if it fits. Otherwise Trainer skips by the step."""
+        checkpoints, shape = self._async_checkpoints, epochs.shape_of(self, loader)
+        progress = checkpoints.progress
+        position, saved = progress.position, progress.batching
+        same_data = False
+        if self.args.ignore_data_skip:
+            position = None
+        elif saved and saved.global_batch != batching.global_batch:
+            position = None
+            checkpoints.warn(
+                "The global batch was %d at the save and is now %d. Trainer finds its "
+                "place from the step, so samples are repeated or missed. To go on from "
+                "the same sample, restore it with gradient_accumulation_steps or "
+                "per_device_train_batch_size.",
+                saved.global_batch,
+                batching.global_batch,
+            )
+        elif not (position and self.__can_follow(loader)):
+            position = None
+        elif position.shape == shape:
+            same_data = True
+        elif (
+            saved == batching
+            and batching.is_measured
+            and checkpoints.checkpointer.give_position(loader)
         ):
-            resume.epoch, resume.skip = position.start
+            position = epochs.refitted(position, shape)
         else:
-            progress.position = None
+            position = None
+        progress.position = position
+        if position:
+            resume.epoch, resume.skip = position.start
         generation, progress.generation = progress.generation, None
-        same_data = progress.position is not None
         if trl_state.restore_generation(self, generation, same_data=same_data):
             self._async_checkpoints.warn(
                 "Step %d lies inside a generation cycle, whose completions could not "

@@ -15,7 +15,7 @@ from transformers.trainer_callback import ExportableState
 
 from asyncckpt import PendingSave
 from asyncckpt.integrations.transformers import trl_state
-from asyncckpt.integrations.transformers.epochs import Position
+from asyncckpt.integrations.transformers.epochs import Batching, Position
 
 _LEAST_BYTES = 4096
 
@@ -39,6 +39,7 @@ class Progress:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.position: Position | None = None
+        self.batching: Batching | None = None  # None in a checkpoint of 0.1.0
         self.best: BestSave | None = None
         self.pending_best: PendingSave | None = None
         self.ran_overrides = False  # whether the trainer's save methods were called
@@ -51,6 +52,7 @@ class Progress:
         return {
             "state": self._encoded() if trainer.is_world_process_zero() else None,
             "position": msgspec.to_builtins(self.position),
+            "batching": msgspec.to_builtins(self.batching),
             "best": msgspec.to_builtins(self.best),
             "flos": trainer.current_flos,  # adding them up would take a collective
             "ran_overrides": self.ran_overrides,
@@ -60,6 +62,7 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state["state"]
         self.position = msgspec.convert(state["position"], Position | None)
+        self.batching = msgspec.convert(state.get("batching"), Batching | None)
         self.best = msgspec.convert(state["best"], BestSave | None)
         self._trainer.current_flos = float(state["flos"])
         self.ran_overrides = bool(state.get("ran_overrides"))

@@ -54,7 +54,8 @@ class Resume:
             top = stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncckpt-"))
             self.folder = str(Path(top, folder_name(found.checkpoint.step)))
             self._lay_out(found)
-            for name, around in ((_WEIGHTS, self._call), (_RNG, self._call_rng)):
+            calls = (_WEIGHTS, self._call_weights), (_RNG, self._call_rng)
+            for name, around in calls:
                 call = partial(around, name)
                 stack.enter_context(overrides.intercepted(trainer, name, call))
             asked = trainer.args.resume_from_checkpoint
@@ -69,6 +70,8 @@ class Resume:
         self._is_prepared, self._is_loaded, self._fell_back = True, False, False
         if trainer.is_fsdp_enabled:
             trainer._load_from_checkpoint(self.folder, trainer.model_wrapped)
+        elif trainer.is_distributed_loading_by_transformers:
+            trainer._load_from_checkpoint(self.folder)
         elif trainer.is_deepspeed_enabled:
             self.load_all()
         self._call_late_methods()
@@ -136,7 +139,7 @@ class Resume:
 
     def _call(self, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Call a load method, unless it would find none of the files that it reads."""
-        if self.folder not in map(str, (*args[:1], *kwargs.values())):
+        if not self._is_given(args, kwargs):
             return method(*args, **kwargs)
         if self._found.progress.ran_overrides:
             with overrides.warn_if_file_is_missing(
@@ -144,6 +147,20 @@ class Resume:
             ):
                 return method(*args, **kwargs)
         return None
+
+    def _call_weights(self, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """Put off the call for a model that is sharded already, as under FSDP.
+
+        Else an override would see unloaded weights, and its changes would be lost.
+        """
+        is_early = not self._is_prepared and self._is_given(args, kwargs)
+        if is_early and self._trainer.is_distributed_loading_by_transformers:
+            return None
+        return self._call(name, method, *args, **kwargs)
+
+    def _is_given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a load method's arguments name this resume's folder."""
+        return self.folder in map(str, (*args[:1], *kwargs.values()))
 
     def _call_rng(self, name: str, method: Any, *args: Any, **kwargs: Any) -> None:
         """Restore the RNG only once, though the mixin and ``Trainer`` both ask."""

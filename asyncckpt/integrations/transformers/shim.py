@@ -34,6 +34,28 @@ class TrainerShim(Trainer):  # type: ignore[misc]
     _async_saver: Saver
     _async_resume: Resume | None
     _async_best: BestModel | None
+    __is_building = __was_sharded_at_load = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.__is_building = True
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            self.__is_building = False
+
+    @property
+    def is_distributed_loading_by_transformers(self) -> bool:
+        """Whether ``from_pretrained(distributed_config=...)`` sharded the model.
+
+        ``Trainer.__init__`` asks twice: to leave such a model on its devices, and then
+        to refuse checkpoints, which it could not resume. The second time it is told no.
+        """
+        is_placed = "model_wrapped" in vars(self)
+        return self.__was_sharded_at_load and not (self.__is_building and is_placed)
+
+    @is_distributed_loading_by_transformers.setter
+    def is_distributed_loading_by_transformers(self, value: bool) -> None:
+        self.__was_sharded_at_load = value
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._async_saver.save()
