@@ -36,7 +36,8 @@ class AsyncCheckpointer:
 
     Args:
         source: An ``Accelerator``, before or after ``prepare``; or a mapping of names
-            to modules, optimizers and other objects with a ``state_dict``.
+            to modules, optimizers and other objects with a ``state_dict``. A value may
+            be a list of parts, such as a rank's pipeline stages.
         path: The run's folder or fsspec URL. By default ``async-checkpoints`` in the
             accelerator's ``project_dir``, or else in the working folder.
         storage_options: For the fsspec filesystem, such as an endpoint or credentials.
@@ -155,6 +156,7 @@ class AsyncCheckpointer:
         *,
         only: Iterable[str] | None = None,
         strict: bool = True,
+        rename: Mapping[str, str] | None = None,
     ) -> Checkpoint | None:
         """Restore a checkpoint. Call it on every rank, after ``prepare``. It blocks.
 
@@ -166,8 +168,10 @@ class AsyncCheckpointer:
                 ``keep_best``, or a ``Best``; or the path of any run or checkpoint.
             only: The objects to restore, such as ``["model"]``. By default, all.
             strict: If false, load what fits and report the rest in ``notes``.
+            rename: Prefixes of the checkpoint's parameter names, each with this job's,
+                such as ``{"layers.2": "layers.0"}``. It may differ from rank to rank.
         """
-        request = request_of(which, only, strict, self._location, self._options)
+        request = request_of(which, only, strict, rename, self._location, self._options)
         return self._run.load(self._source, self._options, request)
 
     def batches(self, loader: Iterable[_T], epochs: int | None = None) -> Batches[_T]:

@@ -47,7 +47,7 @@ from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import Folder
 from asyncckpt.storage.client import RANGE_BYTES
 from asyncckpt.threads import in_parallel
-from benchmarks.scale_job import DDP_MODEL, STRATEGIES, Job
+from benchmarks.scale_job import DDP_MODEL, STRATEGIES, Job, Rank
 
 _SECONDS = 300
 _moments: dict[str, float] = {}  # of rank 0's latest save
@@ -111,17 +111,21 @@ class _NoWeights(History):
         return SimpleNamespace(fingerprint=lambda data: "")
 
 
-def _save(peers: Peers, run: Path, write: Callable[[str], Ack], **rank_0: Any) -> str:
+def _save(peers: Peers, run: Path, rank: Rank, write: Callable[[str], Ack]) -> str:
     """Return the committed folder. ``write`` stands in for the upload alone."""
-    snapshot = SimpleNamespace(replicas=ReplicaSample([]), state=rank_0.get("state"))
+    snapshot = SimpleNamespace(replicas=ReplicaSample([]), state=rank.state)
     staged: Any = SimpleNamespace(
-        step=1, metadata=b"{}", plan=rank_0.get("plan"), snapshot=snapshot, bytes=b""
+        step=1, metadata=b"{}", plan=rank.sets.plan, snapshot=snapshot, bytes=b""
     )
     staged.write = write
+    history, call = (
+        _NoWeights(_sets=rank.sets),
+        Call("save(1)", payload=rank.sets.holdings({})),
+    )
     storage, options = Storage(Location.parse(run)), SaveOptions(Retention())
-    with Rendezvous(peers, Call("save(1)"), Timeouts(_SECONDS, _SECONDS)) as ranks:
+    with Rendezvous(peers, call, Timeouts(_SECONDS, _SECONDS)) as ranks:
         ranks.arrive()
-        done = pipeline.write_and_commit(ranks, storage, _NoWeights(), staged, options)
+        done = pipeline.write_and_commit(ranks, storage, history, staged, options)
         _moments["committed"] = time.monotonic()
         ranks.broadcast(None)  # as after pruning
     return done.attempt.folder
@@ -141,9 +145,10 @@ def _timed_manifest(*arguments: Any, build: Any = commit.build_manifest) -> Any:
 
 @_without_uploads()
 def _crowd(
-    port: int, run: Path, size: int, acks: dict[int, Ack], saves: int, sockets: bool
+    port: int, run: Path, size: int, ranks: dict[int, Rank], saves: int, sockets: bool
 ) -> Counter[str]:
     """Plays some ranks. The crowd with rank 1 hosts the store, as a launcher does."""
+    acks = {number: rank.ack for number, rank in ranks.items()}
     control = _host(port) if 1 in acks else connect(port)
     stores = {
         rank: CountingStore(connect(port) if sockets else control) for rank in acks
@@ -152,7 +157,7 @@ def _crowd(
 
     def play(rank: int) -> None:
         start.wait()
-        _save(peers[rank], run, lambda _: acks[rank])
+        _save(peers[rank], run, ranks[rank], lambda _: acks[rank])
 
     def await_rank_0(number: int) -> None:
         if control.add(f"ready/{number}", len(acks)) == size - 1:
@@ -193,18 +198,17 @@ def measure(
     }
     planned = {0}.union(*(job.writers_for(j, _middle(j)) for j in loaders.values()))
     prepare = partial(job.write, files, planned)
-    acks = list(executor.map(prepare, range(job.ranks), chunksize=8))
-    state, plan = job.state(0), job.plan(0)
+    ranks = list(executor.map(prepare, range(job.ranks), chunksize=8))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shares = [range(1 + n, job.ranks, workers) for n in range(workers)]
     crowd = partial(_crowd, port, run, job.ranks, saves=repeats + 1, sockets=sockets)
-    crowds = [executor.submit(crowd, {r: acks[r] for r in s}) for s in shares if s]
+    crowds = [executor.submit(crowd, {r: ranks[r] for r in s}) for s in shares if s]
 
     def write(folder: str) -> Ack:
         (run / folder / LOCK).unlink()
         files.rename(run / folder)
-        return acks[0]
+        return ranks[0].ack
 
     control, store = connect(port), CountingStore(connect(port))
     peers, times = peers_of(0, job.ranks, store), defaultdict(list)
@@ -215,7 +219,7 @@ def measure(
         control.set(f"go/{number}", "")
         started, used = time.monotonic(), time.process_time()
         with mock.patch.object(commit, "build_manifest", _timed_manifest):
-            folder = _save(peers, run, write, state=state, plan=plan)
+            folder = _save(peers, run, ranks[0], write)
         if not traced:
             times["arrival_to_commit"].append(_moments["committed"] - started)
             times["last_ack_to_commit"].append(

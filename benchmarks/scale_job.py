@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from pathlib import Path
@@ -18,6 +18,7 @@ from asyncckpt.format.names import index_name, shard_name
 from asyncckpt.format.pieces import Component, Piece, ReadItem, State, TensorInfo
 from asyncckpt.format.regions import Shape, whole
 from asyncckpt.format.rules import Rule
+from asyncckpt.save.holdings import RankSets
 from asyncckpt.save.plan import SavePlan, make_plan
 from asyncckpt.save.shares import divide
 from asyncckpt.save.write import Ack, Uploaded
@@ -27,6 +28,15 @@ STRATEGIES = (*SHARDED, "ddp")
 # A 70B model does not fit on one GPU. This one has 175 million parameters.
 DDP_MODEL = {"layers": 12, "width": 768, "vocabulary": 50_257}
 _COMPONENTS = {"model": Component("model"), "optimizer": Component("optimizer")}
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a simulated rank brings to a save."""
+
+    state: State
+    sets: RankSets
+    ack: Ack
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class Job:
         state = self.state(rank)
         return make_plan(state.pieces, [((1 << 60,), None)], state.groups, rank)
 
-    def write(self, folder: Path, planned: set[int], rank: int) -> Ack:
+    def write(self, folder: Path, planned: set[int], rank: int) -> Rank:
         """A rank that is not ``planned`` takes rank 0's file sizes, to save time."""
         plan = self.plan(rank) if rank in planned else _first_plan(self)
         files, shares = [], plan.shares
@@ -90,7 +100,7 @@ class Job:
             IndexFile(index_name(rank), len(index), hashes.digest(index)),
             {file.name: file.size for file in files},
         )
-        return Ack(
+        ack = Ack(
             files=uploaded,
             attachments=None,
             nbytes=plan.tensor_bytes,
@@ -102,6 +112,18 @@ class Job:
             stall=0.0,
             waited=0.0,
         )
+        state = State(self.strategy, 1, [tuple(range(self.ranks))], _COMPONENTS)
+        if rank:  # It needs no more than its digests.
+            plan = SavePlan(
+                shares=replace(
+                    shares,
+                    parts=[p for p in shares.parts if not p[0].tensor.rule],
+                    listed=[],
+                    own=[],
+                    announced=[],
+                )
+            )
+        return Rank(state, RankSets(plan, state, rank), ack)
 
     def writers_for(self, loader: Job, rank: int) -> set[int]:
         """The ranks of this job that hold what ``rank`` of ``loader`` wants."""

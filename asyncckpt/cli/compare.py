@@ -11,6 +11,7 @@ import torch
 from msgspec import Raw
 from torch import Tensor
 
+from asyncckpt.cli import stages
 from asyncckpt.cli.output import shape_text
 from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
@@ -59,7 +60,10 @@ def compare(
             found |= {key: tally.difference(key[0], *pair) for key in tied}
     objects = first.manifest.components | second.manifest.components
     chosen = list(filter(is_selected, objects))
-    states = filter(None, (_compare_state(name, first, second) for name in chosen))
+    is_resplit = stages.are_split_apart(first, second)
+    states = filter(
+        None, (_compare_state(n, first, second, is_resplit) for n in chosen)
+    )
     tensors = [replace(d, rank=rank or None) for (_, rank), d in found.items() if d]
     return len({name for name, _ in found}) + len(chosen), [*tensors, *states]
 
@@ -69,19 +73,29 @@ def _side_by_side(
 ) -> Iterator[tuple[_Key, TensorInfo | None, TensorInfo | None]]:
     """Yield the shared tensors of both, then those that each rank stored for itself."""
     ones, others = first.saved.tensors, second.saved.tensors
+    listed = set()
     for name in ones | others:
-        yield (name, 0), ones.get(name), others.get(name)
+        one, other = ones.get(name), others.get(name)
+        known = one or others[name]
+        listed.add(key := (name, known.home if first.saved.is_staged(name) else 0))
+        yield key, one, other
     same_world = _have_same_ranks(first, second)
     for rank in range(1, max(first.manifest.world_size, second.manifest.world_size)):
-        own, other_own = (
-            reader.saved.own(rank) if rank < reader.manifest.world_size else {}
-            for reader in (first, second)
-        )
+        own, other_own = _stored_by(first, rank), _stored_by(second, rank)
         for name in own | other_own:
             one, other = own.get(name), other_own.get(name)
             is_new = (one and name not in ones) or (other and name not in others)
-            if is_new or (one and other and same_world):
+            is_listed = (name, rank) in listed or (one and one == ones.get(name))
+            if not is_listed and (is_new or (one and other and same_world)):
                 yield (name, rank), one, other
+
+
+def _stored_by(reader: Reader, rank: int) -> dict[str, TensorInfo]:
+    """Return the copies that ``rank`` stored apart, alone or first in a group."""
+    if rank >= reader.manifest.world_size:
+        return {}
+    own = reader.saved.own(rank).items()
+    return {name: t for name, t in own if reader.saved.holders(t)[0] == rank}
 
 
 def _have_same_ranks(first: Reader, second: Reader) -> bool:
@@ -102,7 +116,9 @@ def _unlike(
         shapes = f"{shape_text(one.shape)} to {shape_text(other.shape)}"
         return Difference(name, "shape", f"shape {shapes}")
     by_rank = (
-        one.rule is None and other.rule is None and _have_same_ranks(first, second)
+        not (first.saved.is_shared(one) or second.saved.is_shared(other))
+        and first.saved.holders(one) == second.saved.holders(other)
+        and _have_same_ranks(first, second)
     )
     if not by_rank and (
         first.saved.is_bound_to_ranks(one) or second.saved.is_bound_to_ranks(other)
@@ -123,12 +139,17 @@ def _one_sided(name: str, *, is_added: bool) -> Difference:
     return Difference(name, "removed", "only in the first")
 
 
-def _compare_state(name: str, first: Reader, second: Reader) -> Difference | None:
+def _compare_state(
+    name: str, first: Reader, second: Reader, is_resplit: bool
+) -> Difference | None:
     """Compare an object's values on each rank, or across world sizes on rank 0."""
     components = [reader.manifest.components.get(name) for reader in (first, second)]
     if None in components:
         return _one_sided(name, is_added=components[0] is None)
     same_world = _have_same_ranks(first, second)
+    if is_resplit:
+        is_equal = stages.leaves(first, name) == stages.leaves(second, name)
+        return None if is_equal else Difference(name, "state", "Python values")
     for rank in range(first.manifest.world_size if same_world else 1):
         one, other = (_values(reader, name, rank) for reader in (first, second))
         # A model's details give its tensors their meaning. 0.1.0 stored none.

@@ -31,7 +31,7 @@ from asyncckpt.cli.output import (
     shape_text,
 )
 from asyncckpt.errors import UsageError, format_truncated
-from asyncckpt.format.manifest import Manifest
+from asyncckpt.format.manifest import Manifest, Saved
 from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.log import size_text
 
@@ -78,16 +78,17 @@ def inspect(
             f"{format_truncated(manifest.components)}."
         )
     report["objects"] = _objects(manifest)
+    report["stages"] = manifest.homes
     report["hook_files"] = [file.name for file in manifest.attachments or ()]
     if as_json:
-        print_json(report | {"tensors": [_tensor(tensor) for tensor in chosen]})
+        print_json(report | {"tensors": [_tensor(t, reader.saved) for t in chosen]})
         return Exit.FINE
     print_table(_FACTS, _facts(report), header=False)
     say()
     print_table(_OBJECTS, [_object_row(found) for found in report["objects"]])
     if tensors or only:
         say()
-        print_table(_TENSORS, [_tensor_row(t, manifest) for t in chosen])
+        print_table(_TENSORS, [_tensor_row(t, reader.saved) for t in chosen])
     return Exit.FINE
 
 
@@ -108,7 +109,7 @@ def _objects(manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
-def _tensor(tensor: TensorInfo) -> dict[str, Any]:
+def _tensor(tensor: TensorInfo, saved: Saved) -> dict[str, Any]:
     return {
         "name": tensor.name,
         "dtype": tensor.dtype,
@@ -116,7 +117,8 @@ def _tensor(tensor: TensorInfo) -> dict[str, Any]:
         "shape": tensor.shape,
         "nbytes": tensor.nbytes,
         "aliases": tensor.aliases,
-        "per_rank": tensor.rule is None,
+        "per_rank": not saved.is_shared(tensor),
+        "first_rank": saved.holders(tensor)[0],
     }
 
 
@@ -129,6 +131,10 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
         ("ranks", report["world_size"]),
         ("strategy", report["strategy"]),
     ]
+    if report["stages"]:
+        facts.append(
+            ("stages", f"begin at rank {format_truncated(report['stages'], 16)}")
+        )
     if report["finite"] is False:
         facts.append(("weights", "some are NaN or infinite"))
     for number, (key, value) in enumerate(report["metadata"].items()):
@@ -148,13 +154,15 @@ def _object_row(found: dict[str, Any]) -> list[Any]:
     ]
 
 
-def _tensor_row(tensor: TensorInfo, manifest: Manifest) -> list[Any]:
+def _tensor_row(tensor: TensorInfo, saved: Saved) -> list[Any]:
     notes = []
     if tensor.used_as not in (None, tensor.dtype):
         notes.append(f"used as {tensor.used_as}")
     if tensor.aliases:
         notes.append(f"also {format_truncated(tensor.aliases, 3)}")
-    if tensor.rule is None and manifest.world_size > 1:
+    if not saved.is_shared(tensor) and saved.manifest.world_size > 1:
         notes.append("per rank")
+    if saved.is_staged(tensor.name):
+        notes.append(f"stage of rank {saved.holders(tensor)[0]}")
     shape, size = shape_text(tensor.shape), size_text(tensor.nbytes)
     return [tensor.name, tensor.dtype, shape, size, "; ".join(notes)]

@@ -15,12 +15,13 @@ _EVERY_RANK = (
 )
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, omit_defaults=True):
     """A rank's call. ``moment`` grows as its program runs on."""
 
     text: str
     moment: tuple[int, int] = (0, 0)
     repeated: bool = False
+    payload: Any = None  # for rank 0, and not compared
 
 
 class Verdict(Struct, omit_defaults=True):

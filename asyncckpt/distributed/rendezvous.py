@@ -65,6 +65,7 @@ class Rendezvous:
         self._keys: RoundKeys | None = None  # None for a single rank
         self._present = peers.size
         self.has_failed = False  # whether an error verdict has reached every rank
+        self.payloads = [call.payload]  # on rank 0, those of all calls once they arrive
         self._if_interrupted = always(self._abandon)
 
     @property
@@ -230,6 +231,7 @@ class Rendezvous:
             if invited and not (keys and keys.token == invited.decode()):
                 self._join(self._keys_for(invited.decode()), call)
             elif self.rank == 0 and keys and (made := keys.all_payloads(Call)):
+                self.payloads = [each.payload for each in made]
                 return keys.give(calls.compare(made))
             if time.monotonic() > min(start + seconds, self._timeouts.until):
                 break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -53,3 +54,18 @@ class Description(Struct, frozen=True, omit_defaults=True):
     under: str = ""  # what the stored names have before the model's own
     # Stands in place of all the above. 0.1.0 would misread it, and does not look here.
     actual: Description | None = None
+
+
+def merge(descriptions: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Join the descriptions of a model's stages, in JSON's types."""
+    merged: dict[str, Any] = {}
+    for description in descriptions:
+        for key, value in description.items():
+            known = merged.setdefault(key, value)
+            if known == value or key in ("config", "generation_config"):
+                continue
+            if isinstance(known, dict) and isinstance(value, dict):
+                merged[key] = merge([known, value])
+            elif isinstance(known, list) and isinstance(value, list):
+                merged[key] = known + [item for item in value if item not in known]
+    return merged

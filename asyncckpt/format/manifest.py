@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Annotated, TypeVar
 
@@ -35,6 +36,10 @@ from asyncckpt.format.regions import Region
 from asyncckpt.format.rules import Group
 
 VERSION = 1
+# The entries that `requires` may have.
+STAGES = "stages"  # rules over some ranks, tensors left to another rank, lists of parts
+PACKING = "packing"
+_FEATURES = frozenset((STAGES, PACKING))
 
 # Every version keeps this opening: the hash of all the bytes after it.
 _OPENING = b'{"asyncckpt":"'
@@ -75,11 +80,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     metadata: Raw
     components: dict[str, Component]
     indexes: Annotated[list[IndexFile], Meta(min_length=1, max_length=MAX_RANKS)]
-    groups: Annotated[list[Group], Meta(max_length=MAX_GROUPS)]
+    groups: list[Group]
     tensors: list[TensorInfo]
     attachments: list[Attachment] | None = None  # None if no hooks were run
     finite: bool | None = None  # of the trainable weights; None if they were not judged
     unequal: list[str] = []  # replicated weights whose copies were found to differ
+    homes: list[int] = []  # if a component is staged, a rank for each set of tensors
 
     @property
     def world_size(self) -> int:
@@ -109,6 +115,7 @@ class Index(Struct, frozen=True):
     values: dict[str, Raw]
     frozen: list[str] = []  # of the float weights in `pieces`, those that do not train
     weights: list[str] = []  # of the buffers in `own`, those that are weights
+    elsewhere: list[str] = []  # what it also held, and left to a rank with equal bytes
 
 
 class _Version(Struct):
@@ -154,7 +161,8 @@ def decode_manifest(data: bytes) -> Manifest:
     world = manifest.world_size
     ranks = list(range(world))
     _require([writer_of(file.name) for file in manifest.indexes] == ranks, "file name")
-    _require(all(sorted(group) == ranks for group in manifest.groups), "group")
+    _check_groups(manifest)
+    _require(manifest.homes == sorted({*manifest.homes} & {*ranks}), "list of homes")
     _check_tensors(manifest.tensors, manifest)
     for file in manifest.attachments or ():
         _require(attachment_path(file.name) is not None, "file name")
@@ -171,7 +179,7 @@ def decode_index(data: bytes, manifest: Manifest, rank: int) -> Index:
     _require(all(writer_of(file.name) == rank for file in index.files), "file name")
     _check_files(index.files, manifest)
     _check_tensors(index.own, manifest)
-    _require(all(tensor.rule is None for tensor in index.own), "list of own tensors")
+    _require(all(_can_own(rank, t, manifest) for t in index.own), "list of own tensors")
     return index
 
 
@@ -208,12 +216,34 @@ def _check_readable(data: bytes) -> None:
         )
     _require(version > 0, "version")
     needs = _decode(data, _Needs, "the manifest")
-    unknown = [*needs.requires, *{needs.hash} - {hashes.ALGORITHM}]
+    unknown = [name for name in needs.requires if name not in _FEATURES]
+    unknown += {needs.hash} - {hashes.ALGORITHM}
     if unknown:
         raise NewerFormatError(
             f"This checkpoint requires {format_truncated(map(repr, unknown))}, which "
             f"this asyncckpt does not know. {_UPGRADE}"
         )
+
+
+def _check_groups(manifest: Manifest) -> None:
+    world, groups = manifest.world_size, manifest.groups
+    whole = sum(len(group) == world for group in groups)
+    _require(
+        whole <= MAX_GROUPS
+        and (whole == len(groups) or STAGES in manifest.requires)
+        and all(
+            group
+            and len(set(group)) == len(group)
+            and 0 <= min(group) <= max(group) < world
+            for group in groups
+        ),
+        "group",
+    )
+
+
+def _can_own(rank: int, tensor: TensorInfo, manifest: Manifest) -> bool:
+    rule = tensor.rule
+    return rule is None or (tensor.per_rank and rank in manifest.groups[rule.group])
 
 
 def _check_files(files: Sequence[ShardFile | Attachment], manifest: Manifest) -> None:
@@ -244,7 +274,7 @@ def _check_tensors(tensors: list[TensorInfo], manifest: Manifest) -> None:
             if rule is None
             else 0 <= rule.group < len(manifest.groups)
             and len(rule.cuts) <= MAX_DIMS
-            and rule.fits(shape, manifest.world_size)
+            and rule.fits(shape, len(manifest.groups[rule.group]))
             and tensor.nbytes <= manifest.nbytes,
             f"rule for {tensor.name}",
         )
@@ -283,20 +313,61 @@ class Saved:
         self.index = index
         self.tensors = _by_name(manifest.tensors)
         self._own: dict[int, dict[str, TensorInfo]] = {}
+        self._staged = tuple(
+            f"{n}/" for n, c in manifest.components.items() if c.staged
+        )
+        self._members = cache(lambda number: frozenset(manifest.groups[number]))
+        self._elsewhere = cache(lambda rank: frozenset(index(rank).elsewhere))
 
     def own(self, rank: int) -> dict[str, TensorInfo]:
-        """Return the tensors that ``rank`` stored for itself alone."""
+        """Return the tensors that ``rank`` stored apart from other ranks or groups."""
         if rank not in self._own:
             tensors = self.index(rank).own
-            self._own[rank] = _by_name([replace(t, home=rank) for t in tensors])
+            self._own[rank] = _by_name(
+                [t if t.rule else replace(t, home=rank) for t in tensors]
+            )
         return self._own[rank]
+
+    def copy_of(self, name: str, rank: int) -> TensorInfo | None:
+        """Return the tensor that ``name`` meant on ``rank``, or the only one."""
+        listed = self.tensors.get(name)
+        if listed and self.is_shared(listed):
+            return listed
+        return self.own(rank).get(name)
+
+    def is_shared(self, tensor: TensorInfo) -> bool:
+        """Whether it is known to be the only tensor of its name."""
+        return not tensor.per_rank and bool(tensor.rule or self.is_staged(tensor.name))
+
+    def is_staged(self, name: str) -> bool:
+        """Whether ranks held different tensors of the component that has this one."""
+        return name.startswith(self._staged)
 
     def is_bound_to_ranks(self, tensor: TensorInfo) -> bool:
         """Whether ranks stored different copies, so that none stands for all."""
-        if tensor.rule is not None or tensor.kind not in EXACT_KINDS:
+        if tensor.kind not in EXACT_KINDS or self.is_shared(tensor):
             return False
-        component = component_of(tensor.name, self.manifest.components)
-        return component is None or self.manifest.components[component].differs_by_rank
+        components = self.manifest.components
+        component = component_of(tensor.name, components)
+        return tensor.per_rank or not component or components[component].differs_by_rank
+
+    def holders(self, tensor: TensorInfo) -> Group:
+        """Return the ranks that stored it."""
+        return (
+            self.manifest.groups[tensor.rule.group] if tensor.rule else (tensor.home,)
+        )
+
+    def has_held(self, rank: int, name: str) -> bool:
+        """Whether ``rank`` had a tensor of this name, even if another stored it."""
+        listed = self.tensors.get(name)
+        if listed and listed.rule and rank in self._members(listed.rule.group):
+            return True
+        return name in self.own(rank) or name in self._elsewhere(rank)
+
+    @property
+    def homes(self) -> list[int]:
+        """A rank of each stage. Together their values cover every component."""
+        return self.manifest.homes or [0]
 
 
 def _by_name(tensors: list[TensorInfo]) -> dict[str, TensorInfo]:

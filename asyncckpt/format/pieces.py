@@ -8,6 +8,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.regions import Region, Shape
@@ -34,10 +35,18 @@ class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     aliases: tuple[str, ...] = ()
     used_as: str | None = None  # for a master weight, the dtype that the model runs in
     home: int = 0  # without a rule, the rank whose copy stands for all
+    per_rank: bool = False  # other ranks stored another tensor under this name
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+def with_group(tensor: TensorInfo, group: int) -> TensorInfo:
+    """Return the tensor with its rule, if it has one, over group number ``group``."""
+    if tensor.rule is None or tensor.rule.group == group:
+        return tensor
+    return replace(tensor, rule=replace(tensor.rule, group=group))
 
 
 class Component(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +57,9 @@ class Component(Struct, frozen=True, omit_defaults=True):
     export: dict[str, Any] = {}  # what `export` writes beside a model's weights
     pace: int = 1  # the steps that a scheduler takes for each update
     differs_by_rank: bool = False  # in weights or moments that ranks stored apart
+    # Ranks held different tensors of it. The manifest lists those of all ranks, and
+    # `per_rank` tells for each whether it stands for all.
+    staged: bool = False
 
 
 def component_of(name: str, components: Container[str]) -> str | None:
@@ -75,6 +87,7 @@ class Piece(Struct, frozen=True, gc=False):
     announces: bool = False  # scattered, and this rank reports it to rank 0
     # a weight stored as a "buffer", as each rank's copy differs
     is_weight: bool = False
+    private: bool = False  # its name has a meaning only on this rank
 
 
 @dataclass
@@ -90,8 +103,9 @@ class State:
     sources: list[Tensor] = field(default_factory=list)
     # With overlap: the tensors whose version counters show a change before the fence.
     watched: list[tuple[str, Tensor]] = field(default_factory=list)
-    # The weights of which every rank should hold the same copy.
+    # The weights of which every rank of their group should hold the same copy.
     replicas: list[tuple[str, Tensor]] = field(default_factory=list)
+    has_parts: bool = False  # whether a component is a list of several objects
 
 
 class ReadItem(Struct, frozen=True):

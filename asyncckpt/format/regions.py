@@ -10,13 +10,18 @@ from msgspec import Struct
 
 Shape = tuple[int, ...]
 Box = tuple[Shape, Shape]  # offset and size
+# Empty, or (dim, blocks, parts): the dimension is `blocks` equal blocks, such as a gate
+# and an up projection, and each is cut evenly in `parts`. Its packed order has the
+# first part of every block, then the second part of every block, and so on.
+Packing = tuple[int, ...]
 
 
 class Region(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Elements ``start`` to ``stop`` of a box in a tensor.
 
     They are counted row-major, unless ``order`` lists the dimensions from the slowest
-    to the fastest in another way, as for FSDP1's channels-last weights.
+    to the fastest in another way, as for FSDP1's channels-last weights. With a
+    ``packing``, the box lies in the tensor as it is once that has reordered it.
     """
 
     offset: Shape
@@ -24,6 +29,7 @@ class Region(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     start: int
     stop: int
     order: Shape = ()
+    packing: Packing = ()
 
     @property
     def numel(self) -> int:
@@ -31,7 +37,7 @@ class Region(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
     def between(self, start: int, stop: int) -> Region:
         """Another range of the same box."""
-        return Region(self.offset, self.size, start, stop, self.order)
+        return Region(self.offset, self.size, start, stop, self.order, self.packing)
 
     def boxes(self) -> Iterator[Box]:
         """The region as at most ``2 * ndim - 1`` boxes, in order."""
@@ -54,6 +60,7 @@ class Region(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
             )
             and 0 <= self.start <= self.stop <= prod(self.size)
             and is_order(self.order, shape)
+            and is_packing(self.packing, shape)
         )
 
 
@@ -82,6 +89,50 @@ def whole(shape: Shape) -> Region:
 
 def is_order(order: Shape, shape: Shape) -> bool:
     return not order or sorted(order) == list(range(len(shape)))
+
+
+def is_packing(packing: Packing, shape: Shape) -> bool:
+    if len(packing) != 3:
+        return not packing
+    dim, blocks, parts = packing
+    is_sane = 0 <= dim < len(shape) and blocks > 0 and parts > 0
+    return is_sane and not shape[dim] % (blocks * parts)
+
+
+def repack(
+    box: Box, shape: Shape, old: Packing, new: Packing
+) -> Iterator[tuple[Shape, Box]]:
+    """Cut ``box`` into those that it becomes under the ``new`` packing.
+
+    Each comes with the point at which it begins under the ``old`` one.
+    """
+    if old == new:
+        yield box[0], box
+        return
+    inverse = new and (new[0], new[2], new[1])
+    for begins, plain in _unpack(box, shape, old):
+        for at, packed in _unpack(plain, shape, inverse):
+            steps = zip(begins, at, plain[0], strict=True)
+            yield tuple(start + a - b for start, a, b in steps), packed
+
+
+def _unpack(box: Box, shape: Shape, packing: Packing) -> Iterator[tuple[Shape, Box]]:
+    if not packing:
+        yield box[0], box
+        return
+    (offset, size), (dim, blocks, parts) = box, packing
+    length = shape[dim] // (blocks * parts)
+    at, end = offset[dim], offset[dim] + size[dim]
+    while at < end:
+        (part, block), within = divmod(at // length, blocks), at % length
+        count = min(length - within, end - at)
+        plain = _with(offset, dim, (block * parts + part) * length + within)
+        yield _with(offset, dim, at), (plain, _with(size, dim, count))
+        at += count
+
+
+def _with(shape: Shape, dim: int, value: int) -> Shape:
+    return (*shape[:dim], value, *shape[dim + 1 :])
 
 
 def strides_of(size: Shape, order: Shape = ()) -> Shape:
@@ -122,25 +173,31 @@ def overlap(
         if stored.between(0, 0) == live.between(0, 0):
             return _flat_overlap(stored, 0, live, 0)
         whole_rows = stored.size[1:] == live.size[1:] == shape[1:]
-        if shape and whole_rows and not (stored.order or live.order):
+        same_order = stored.packing == live.packing and not (stored.order or live.order)
+        if shape and whole_rows and same_order:
             row = prod(shape[1:])
             return _flat_overlap(
                 stored, stored.offset[0] * row, live, live.offset[0] * row
             )
         live_strides = strides_of(live.size, live.order)
     stored_strides = strides_of(stored.size, stored.order)
-    live_boxes = list(live.boxes())
+    # The live boxes in the stored packing, each with where it begins in live memory.
+    live_boxes = [
+        (box, index_in((live.offset, live.size), begins, live_strides) - live.start)
+        for live_box in live.boxes()
+        for begins, box in repack(live_box, shape, live.packing, stored.packing)
+    ]
     return [
         Move(
             common[1],
             index_in((stored.offset, stored.size), common[0], stored_strides)
             - stored.start,
             stored_strides,
-            index_in((live.offset, live.size), common[0], live_strides) - live.start,
+            live_start + index_in(live_box, common[0], live_strides),
             live_strides,
         )
         for stored_box in stored.boxes()
-        for live_box in live_boxes
+        for live_box, live_start in live_boxes
         if (common := intersect(stored_box, live_box))
     ]
 

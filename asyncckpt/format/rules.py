@@ -9,16 +9,19 @@ from msgspec import Struct
 
 from asyncckpt.format.regions import (
     Box,
+    Packing,
     Region,
     Shape,
     index_in,
     intersect,
     is_order,
+    is_packing,
+    repack,
     strides_of,
 )
 
 Cuts = tuple[tuple[int, int], ...]
-Group = tuple[int, ...]  # every rank once, in the order that a rule counts them
+Group = tuple[int, ...]  # some or all ranks, in the order that a rule counts them
 
 
 class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -28,6 +31,8 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     2. If ``chunk`` is not 0, a box is flattened (in ``order``, as a region is), placed
        at ``offset`` in a longer vector, and that is cut into slots of ``chunk``.
     3. A slot is divided evenly among the ``replicas`` that hold it.
+
+    A ``packing`` reorders the tensor before all that.
 
     Members are counted by box, then slot, then replica. So their shares cannot
     overlap, whatever the numbers are.
@@ -39,12 +44,13 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     chunk: int = 0
     replicas: int = 1
     order: Shape = ()
+    packing: Packing = ()
 
     def fits(self, shape: Shape, members: int) -> bool:
         """Whether ``members`` ranks cover a tensor of ``shape`` under this rule."""
         if self.offset < 0 or self.chunk < 0 or self.replicas < 1:
             return False
-        if not is_order(self.order, shape):
+        if not (is_order(self.order, shape) and is_packing(self.packing, shape)):
             return False
         if not all(0 <= dim < len(shape) and parts > 0 for dim, parts in self.cuts):
             return False
@@ -59,7 +65,7 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
         index, rest = divmod(position, members // self._boxes)
         offset, size = box_of(shape, self.cuts, index)
         start, stop = self._slot(rest // self.replicas, prod(size))
-        return Region(offset, size, start, stop, self.order)
+        return Region(offset, size, start, stop, self.order, self.packing)
 
     def share(self, shape: Shape, position: int, members: int) -> Region:
         """The part that the member at ``position`` writes."""
@@ -71,7 +77,11 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     def writers(self, shape: Shape, members: int, wanted: Region) -> list[int]:
         """The positions whose shares lie between the ends of ``wanted``, box by box."""
         found: set[int] = set()
-        for part in wanted.boxes():
+        for _, part in (
+            found
+            for box in wanted.boxes()
+            for found in repack(box, shape, wanted.packing, self.packing)
+        ):
             for index, box in _overlapping(((0,) * len(shape), shape), self.cuts, part):
                 common = intersect(box, part)
                 assert common is not None

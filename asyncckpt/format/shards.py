@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -62,9 +62,16 @@ def pack(parts: Iterable[Part], file_bytes: int) -> Iterator[Shard]:
         yield _shard(batch)
 
 
+def without(shard: Shard, names: Container[str]) -> Shard:
+    """Return the file without these tensors. Its header keeps its length."""
+    kept = [(t, region) for t, region, _ in shard.parts if t.name not in names]
+    return _shard(kept, len(shard.header))
+
+
 def header(
     entries: Iterable[tuple[str, str, tuple[int, ...]]],
     codes: Mapping[str, str] = SAFETENSORS_NAME,
+    least_bytes: int = 0,
 ) -> bytes:
     """The padded safetensors header for ``(name, dtype, shape)`` laid end to end.
 
@@ -84,7 +91,7 @@ def header(
         }
         at += nbytes
     text = msgspec.json.encode(table)
-    length = page_ceiling(8 + len(text)) - 8
+    length = max(page_ceiling(8 + len(text)), least_bytes) - 8
     return length.to_bytes(8, "little") + text.ljust(length)
 
 
@@ -93,8 +100,9 @@ def _listed_shape(region: Region) -> tuple[int, ...]:
     return region.size if full_box else (region.numel,)
 
 
-def _shard(batch: list[Part]) -> Shard:
-    head = header((t.name, t.dtype, _listed_shape(region)) for t, region in batch)
+def _shard(batch: list[Part], header_bytes: int = 0) -> Shard:
+    listed = ((t.name, t.dtype, _listed_shape(region)) for t, region in batch)
+    head = header(listed, least_bytes=header_bytes)
     parts, at = [], len(head)
     for tensor, region in batch:
         parts.append((tensor, region, at))

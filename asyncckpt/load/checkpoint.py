@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any
 from asyncckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
+    MismatchError,
     format_truncated,
     whole_number,
 )
+from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.renames import split_rank
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.load import choice
 from asyncckpt.load.reader import Reader, require_memory
@@ -61,11 +64,28 @@ class Checkpoint:
         return list(self._reader.saved.tensors)
 
     def read(self, name: str) -> Tensor:
-        """The whole tensor, checked, on the CPU."""
+        """The whole tensor, checked, on the CPU. ``name@3`` is rank 3's own copy."""
         from asyncckpt.load.transfer import read_whole
 
-        reader = self._reader
-        if not isinstance(name, str) or name not in reader.saved.tensors:
+        with self._reader.naming_damage():
+            tensor = self._find(name)
+            require_memory(tensor.nbytes, name)
+            return read_whole(self._reader, [tensor])[0]
+
+    def _find(self, name: str) -> TensorInfo:
+        saved = self._reader.saved
+        tensor = saved.tensors.get(name) if isinstance(name, str) else None
+        if tensor and saved.is_bound_to_ranks(tensor):
+            raise MismatchError(
+                f"Each rank stored a {tensor.name} of its own, so there is no whole "
+                f"one. It loads only in the layout that saved it "
+                f"({saved.manifest.strategy} on {self.world_size} ranks). For one "
+                f"rank's, read '{name}@{saved.holders(tensor)[0]}'."
+            )
+        stem, rank = split_rank(str(name))
+        if not tensor and rank is not None and rank < self.world_size:
+            tensor = saved.copy_of(stem, rank) if saved.has_held(rank, stem) else None
+        if tensor is None:
             alike = [other for other in self.names() if str(name) in other]
             hint = (
                 f"Did you mean {format_truncated(alike, 3)}?"
@@ -73,10 +93,7 @@ class Checkpoint:
                 else "See names()."
             )
             raise CheckpointNotFoundError(f"{self.path} has no tensor {name!r}. {hint}")
-        with reader.naming_damage():
-            tensor = reader.saved.tensors[name]
-            require_memory(tensor.nbytes, name)
-            return read_whole(reader, [tensor])[0]
+        return tensor
 
     def verify(self) -> None:
         """Read every byte anew. Raise ``DamagedCheckpointError`` if one is wrong."""

@@ -12,6 +12,7 @@ from asyncckpt.errors import (
     format_truncated,
 )
 from asyncckpt.format.best import Best, ranked
+from asyncckpt.format.renames import Renames
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.log import logger
 from asyncckpt.storage import Entry, Location, Storage
@@ -40,6 +41,7 @@ class LoadRequest:
     only: list[str] | None
     strict: bool
     storage: Storage | None  # the one that a given Checkpoint was opened with
+    renames: Renames  # which may differ from rank to rank
 
     @property
     def falls_back(self) -> bool:

@@ -7,9 +7,11 @@ all ranks have checked every byte that they need, and have voted.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from asyncckpt.data import Positions
 from asyncckpt.distributed import Call, Rendezvous, Timeouts
@@ -31,6 +33,7 @@ from asyncckpt.staging.buffers import pool
 from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.job import Job, PartialLoads, expected_bytes
 from asyncckpt.state.restore import Restoration
+from asyncckpt.state.restore.stored import Claims, join_claims
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Commit, Folder
@@ -81,6 +84,37 @@ class _Checked:
     hook_files: str | None = None
 
 
+@dataclass
+class _Attempt:
+    """The load of one checkpoint. Its folder's serial is not known, or needed."""
+
+    context: LoadContext
+    job: Job
+    folder: Folder
+    commit: Commit | None  # on rank 0, which has read the manifest already
+    damage: str = ""
+
+    @contextmanager
+    def noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            self.damage = str(error)
+        except CheckpointError:
+            raise
+        except Exception as error:  # This proves no damage, so there is no fallback.
+            cause = as_checkpoint_error(error)
+            place = self.context.storage.location / self.folder.name
+            raise type(cause)(
+                f"Cannot load {place}, so nothing was changed. {cause}"
+            ) from error
+
+
+class _Vote(Struct):
+    damage: str
+    claims: Claims | None
+
+
 def load(context: LoadContext) -> Loaded | None:
     """Return None only if the run holds no committed checkpoint."""
     request, peers, damaged = context.request, context.peers, context.damaged
@@ -109,18 +143,12 @@ def load(context: LoadContext) -> Loaded | None:
                 name, saved_as, damage = picked
 
                 if not damage:
-                    try:
-                        with rendezvous.heartbeat():  # 3 to 6.
-                            checked = _check(
-                                context, job, name, saved_as, commit, cleanup
-                            )
-                    except DamagedCheckpointError as error:
-                        damage = str(error)
-                    # 7. Vote. Damage on any rank rules the checkpoint out on all.
-                    damage = rendezvous.gather_and_decide(damage, _first)
+                    attempt = _Attempt(context, job, Folder(name, serial=0), commit)
+                    checked, damage = _check(attempt, rendezvous, saved_as, cleanup)
                 if not damage:
+                    assert checked
                     with context.partial_loads.overwriting(job, request.only):
-                        return _apply(context, rendezvous, checked)  # 8 and 9.
+                        return _apply(context, rendezvous, checked)  # 9 and 10.
 
             damaged[name] = damage
             if not (request.falls_back and name):
@@ -137,64 +165,73 @@ def load(context: LoadContext) -> Loaded | None:
 
 
 def _check(
-    context: LoadContext,
-    job: Job,
-    name: str,
-    saved_as: str,
-    commit: Commit | None,  # on rank 0, which has read the manifest already
-    cleanup: ExitStack,
-) -> _Checked:
-    """Read and check all that this rank needs. Change nothing live."""
-    request, storage = context.request, context.storage
-    folder = Folder(
-        name, serial=0
-    )  # The serial only orders folders, and this is chosen.
-    try:
-        # 3. Read the manifest.
+    attempt: _Attempt, rendezvous: Rendezvous, saved_as: str, cleanup: ExitStack
+) -> tuple[_Checked | None, str]:
+    """Read and check all that this rank needs, and change nothing live.
+
+    Returns that, or else the damage that some rank has found.
+    """
+    context, job, folder, commit = (
+        attempt.context,
+        attempt.job,
+        attempt.folder,
+        attempt.commit,
+    )
+    request, storage, claims = context.request, context.storage, None
+    with rendezvous.heartbeat(), attempt.noting_damage():
+        # 3. Read the manifest, and find the tensors that this rank has a place for.
         if commit:
             reader = Reader(storage, folder, commit.manifest)
         else:
             reader = Reader.open(storage, folder, saved_as)
         manifest = reader.manifest
         checkpoint = checkpoint_of(storage, Commit(folder, manifest))
-
         with reader.naming_damage():
-            # 4. Match it against the live objects by name, which gives the read items.
             free_address_space(manifest.nbytes)
-            restoration = Restoration(job, reader.saved, request.only, request.strict)
+            restoration = Restoration(
+                job, reader.saved, request.only, request.strict, request.renames
+            )
+            claims = restoration.claims
 
-            # 5. Read the byte ranges that hold those items, and check their hashes.
-            staged = StagedLoad(reader, restoration.items, expected_bytes(job))
-            cleanup.callback(staged.release)
-            staged.read_and_check()
-            hook_files = _fetch_files(context, reader, restoration.notes, cleanup)
+    # 4. Join those of all ranks, since a stage cannot tell alone what is left over.
+    votes = rendezvous.gather(_Vote(attempt.damage, claims), _Vote)
+    joined = rendezvous.decide(_joined(votes) if votes else None, _Vote)
+    if joined.claims is None:
+        return None, joined.damage
 
-            # 6. Decode the Python values, which may still show a mismatch.
-            if commit and manifest.finite is False:
-                note = choice.non_finite_note(storage, commit, context.run)
-                restoration.notes.insert(0, note)
-            restoration.prepare()
-        return _Checked(reader, checkpoint, restoration, staged, hook_files)
-    except CheckpointError:
-        raise
-    except Exception as error:  # This proves no damage, so there is no fallback.
-        cause = as_checkpoint_error(error)
-        raise type(cause)(
-            f"Cannot load {storage.location / name}, so nothing was changed. {cause}"
-        ) from error
+    checked = None
+    with rendezvous.heartbeat(), attempt.noting_damage(), reader.naming_damage():
+        # 5. Match the tensors to the live objects by name, which gives the read items.
+        restoration.plan(joined.claims)
+
+        # 6. Read the byte ranges that hold those items, and check their hashes.
+        staged = StagedLoad(reader, restoration.items, expected_bytes(job))
+        cleanup.callback(staged.release)
+        staged.read_and_check()
+        hook_files = _fetch_files(context, reader, restoration.notes, cleanup)
+
+        # 7. Decode the Python values, which may still show a mismatch.
+        if commit and manifest.finite is False:
+            note = choice.non_finite_note(storage, commit, context.run)
+            restoration.notes.insert(0, note)
+        restoration.prepare()
+        checked = _Checked(reader, checkpoint, restoration, staged, hook_files)
+
+    # 8. Vote. Damage on any rank rules the checkpoint out on all.
+    return checked, rendezvous.gather_and_decide(attempt.damage, _first)
 
 
 def _apply(context: LoadContext, rendezvous: Rendezvous, checked: _Checked) -> Loaded:
     restoration, manifest = checked.restoration, checked.reader.manifest
 
-    # 8. Run the load hooks, and copy the checked bytes into the live tensors.
+    # 9. Run the load hooks, and copy the checked bytes into the live tensors.
     with rendezvous.heartbeat():
         if checked.hook_files:
             Hooks(context.source.accelerator).load(checked.hook_files)
         restoration.begin()
         checked.staged.copy_to_live_tensors()
 
-    # 9. Give each object its state. That may run collectives, which a rank that has
+    # 10. Give each object its state. That may run collectives, which a rank that has
     # failed would never join, so first make sure that none has.
     rendezvous.gather_and_decide("", _first)
     with rendezvous.heartbeat():
@@ -234,6 +271,12 @@ def _fetch_files(
             "pass run_hooks=True."
         )
     return None
+
+
+def _joined(votes: list[_Vote]) -> _Vote:
+    if damage := _first([vote.damage for vote in votes]):
+        return _Vote(damage, None)
+    return _Vote("", join_claims([vote.claims for vote in votes if vote.claims]))
 
 
 def _first(votes: list[str]) -> str:

@@ -57,7 +57,7 @@ def pieces_of(
     """What ``rank`` stored of ``tensor``, which must be just what the rule gave it."""
     pieces = stored_pieces(saved.index(rank), tensor)
     if tensor.rule:
-        share = tensor.rule.share(tensor.shape, position, saved.manifest.world_size)
+        share = tensor.rule.share(tensor.shape, position, len(saved.holders(tensor)))
         held = pieces and pieces[0].region.between(
             pieces[0].region.start, pieces[-1].region.stop
         )

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from asyncckpt.errors import CheckpointError, DamagedCheckpointError, MismatchError
+from asyncckpt.errors import CheckpointError, DamagedCheckpointError
 from asyncckpt.format.dtypes import ITEMSIZE, carrier, torch_dtype
 from asyncckpt.format.manifest import ShardFile
 from asyncckpt.format.pieces import ReadItem, TensorInfo
@@ -105,12 +105,6 @@ def read_whole(reader: Reader, tensors: Sequence[TensorInfo]) -> list[Tensor]:
     """Read whole tensors onto the CPU. Small neighbours are cheaper read together."""
     manifest, items = reader.manifest, []
     for tensor in tensors:
-        if reader.saved.is_bound_to_ranks(tensor):
-            raise MismatchError(
-                f"Each rank stored a {tensor.name} of its own, so there is no whole "
-                f"one. It loads only in the layout that saved it ({manifest.strategy} "
-                f"on {manifest.world_size} ranks)."
-            )
         if tensor.nbytes > manifest.nbytes:
             raise DamagedCheckpointError(
                 f"{tensor.name} is larger than all that it holds"

@@ -33,8 +33,11 @@ def verify(
     reader.fetch_indexes(range(manifest.world_size))
     indexes = [reader.index(rank) for rank in range(manifest.world_size)]
     _check_pieces(reader, manifest.tensors)
-    for rank in range(manifest.world_size):
-        _check_pieces(reader, reader.saved.own(rank).values())
+    ranks = range(manifest.world_size)
+    # Each rank of a group lists the copy that the group stored, so check it just once.
+    _check_pieces(
+        reader, {t for rank in ranks for t in reader.saved.own(rank).values()}
+    )
     files: list[ShardFile | Attachment] = [
         file for index in indexes for file in index.files
     ]

@@ -13,6 +13,7 @@ from asyncckpt.distributed import Timeouts
 from asyncckpt.distributed.peers import Peers, check_group
 from asyncckpt.errors import UsageError, flag_of, seconds_of, whole_number
 from asyncckpt.format.best import Best
+from asyncckpt.format.renames import Renames
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
 from asyncckpt.load.reader import Reader
@@ -66,7 +67,12 @@ def interval_of(every: object) -> int | timedelta | None:
 
 
 def request_of(
-    which: object, only: object, strict: object, run: Location, options: Options
+    which: object,
+    only: object,
+    strict: object,
+    rename: object,
+    run: Location,
+    options: Options,
 ) -> LoadRequest:
     """Check the arguments of ``load``."""
     names: list[Any] | None = None
@@ -92,4 +98,13 @@ def request_of(
     elif which is not None:
         step = whole_number(which, "What to load, if not 'best' or a path,")
     strict = flag_of(strict, "strict")
-    return LoadRequest(location, location == run, step, best, names, strict, storage)
+    return LoadRequest(
+        location,
+        location == run,
+        step,
+        best,
+        names,
+        strict,
+        storage,
+        Renames.parse(rename),
+    )

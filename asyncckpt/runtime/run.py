@@ -22,7 +22,7 @@ from asyncckpt.save import pipeline as saving
 from asyncckpt.save.pending import PendingSave, raise_first
 from asyncckpt.save.task import SaveContext, Saves, refuse_inside_on_commit
 from asyncckpt.staging.buffers import pool
-from asyncckpt.state.capture import describe_models
+from asyncckpt.state.exports import describe_job
 from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.job import Job, expected_bytes
 from asyncckpt.state.sources import Source
@@ -148,7 +148,7 @@ class Run:
                 job = Job(source, self.positions, peers.rank, peers.ranks)
                 job.note_launch()
                 pool.warm(expected_bytes(job), job.device)
-                describe_models(job)  # or it would double the first save's stall
+                describe_job(job)  # or it would double the first save's stall
             except Exception as error:  # too early, or the first save will explain it
                 logger.debug("No buffer was prepared: %r", error)
 

@@ -20,12 +20,13 @@ from asyncckpt.errors import (
     format_truncated,
 )
 from asyncckpt.format import hashes
-from asyncckpt.format.manifest import Manifest
+from asyncckpt.format.manifest import STAGES, Manifest
 from asyncckpt.format.names import MANIFEST, Attempt
-from asyncckpt.format.pieces import Component
+from asyncckpt.format.pieces import Component, TensorInfo
 from asyncckpt.log import logger
 from asyncckpt.save.history import History
-from asyncckpt.save.shares import MODULUS, weigh
+from asyncckpt.save.shares import MODULUS, Shares, weigh
+from asyncckpt.save.union import Union
 from asyncckpt.save.write import Ack, Staged
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import (
@@ -162,7 +163,9 @@ def confirm_commit(
     )
 
 
-def build_manifest(attempt: Attempt, staged: Staged, acks: list[Ack]) -> Manifest:
+def build_manifest(
+    attempt: Attempt, staged: Staged, acks: list[Ack], union: Union
+) -> Manifest:
     """Check that the ranks' shares cover every tensor. ``staged`` is rank 0's."""
     state = staged.snapshot.state
     if others := [
@@ -183,7 +186,11 @@ def build_manifest(attempt: Attempt, staged: Staged, acks: list[Ack]) -> Manifes
         )
     hooked = [ack.attachments for ack in acks if ack.attachments is not None]
     finite = not any(ack.files.non_finite for ack in acks)
+    requires = {feature for ack in acks for feature in ack.requires}
+    if any(len(group) < len(acks) for group in union.groups):
+        requires.add(STAGES)
     return Manifest(
+        requires=sorted(requires),
         folder=attempt.folder,
         step=attempt.step,
         serial=attempt.serial,
@@ -194,12 +201,15 @@ def build_manifest(attempt: Attempt, staged: Staged, acks: list[Ack]) -> Manifes
         nbytes=sum(ack.nbytes for ack in acks),
         block_bytes=hashes.BLOCK_BYTES,
         metadata=Raw(staged.metadata),
-        components=_components(acks),
+        components=_components(acks, union),
         indexes=[ack.files.index for ack in acks],
-        groups=state.groups,
-        tensors=staged.plan.shares.listed + announced,
+        groups=union.groups,
+        homes=union.homes,
+        tensors=_tensors(staged.plan.shares, union, announced),
         attachments=[file for files in hooked for file in files] if hooked else None,
-        unequal=sorted({name for ack in acks for name in ack.unequal}),
+        unequal=sorted(
+            {name for ack in acks for name in ack.unequal}.union(union.unequal)
+        ),
         finite=finite if any(ack.files.has_weights for ack in acks) else None,
     )
 
@@ -265,7 +275,29 @@ def _missing(storage: Storage, folder: str, acks: list[Ack]) -> dict[str, int]:
     }
 
 
-def _components(acks: list[Ack]) -> dict[str, Component]:
+def _tensors(
+    shares: Shares, union: Union, announced: list[TensorInfo]
+) -> list[TensorInfo]:
+    """List rank 0's tensors, and those that it lacks."""
+    listed = shares.listed
+    if union.staged:
+        staged = tuple(f"{name}/" for name in union.staged)
+        joined = {n for tensor in union.tensors for n in (tensor.name, *tensor.aliases)}
+        listed = [
+            tensor
+            if tensor.rule or not tensor.name.startswith(staged)
+            else replace(tensor, per_rank=True)  # a private one
+            for tensor in listed
+            if tensor.name not in joined
+        ] + union.tensors
+    by_name = {tensor.name: tensor for tensor in listed}
+    for tensor in announced:
+        if (first := by_name.setdefault(tensor.name, tensor)) is not tensor:
+            by_name[tensor.name] = replace(first, per_rank=True)  # Two stages have it.
+    return list(by_name.values())
+
+
+def _components(acks: list[Ack], union: Union) -> dict[str, Component]:
     """Return rank 0's components, and those that only other ranks have."""
     merged: dict[str, Component] = {}
     for ack in acks:
@@ -274,7 +306,10 @@ def _components(acks: list[Ack]) -> dict[str, Component]:
     return {
         name: replace(
             component,
-            differs_by_rank=len({ack.own_digests.get(name) for ack in acks}) > 1,
+            export=union.exports.get(name) or component.export,
+            differs_by_rank=name in union.staged
+            or len({ack.own_digests.get(name) for ack in acks}) > 1,
+            staged=name in union.staged,
         )
         for name, component in merged.items()
     }

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from asyncckpt.format.names import Attempt
+from asyncckpt.format.pieces import State
 from asyncckpt.save.finite import WeightCheck
+from asyncckpt.save.holdings import RankSets
 from asyncckpt.save.plan import SavePlan
 from asyncckpt.save.retention import Record
 from asyncckpt.save.reuse import PreviousShards
@@ -50,6 +52,7 @@ class History:
     _is_resumed: bool = False
     _models: _Models = field(default_factory=list)  # of the save in flight
     _weight_check: WeightCheck | None = None
+    _sets: RankSets | None = None
 
     @property
     def committed(self) -> str | None:
@@ -60,6 +63,11 @@ class History:
         if self._weight_check is None or self._weight_check.plan is not plan:
             self._weight_check = WeightCheck(plan)
         return self._weight_check
+
+    def sets(self, plan: SavePlan, state: State, rank: int) -> RankSets:
+        if self._sets is None or self._sets.plan is not plan:
+            self._sets = RankSets(plan, state, rank)
+        return self._sets
 
     def note_models(self, models: Iterable[object]) -> None:
         """Record the objects that tell one job from the next. Call it at each save."""

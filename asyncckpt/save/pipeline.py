@@ -14,7 +14,9 @@ from contextlib import suppress
 from numbers import Number
 from typing import Any
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncckpt import metrics
 from asyncckpt.distributed import Rendezvous
@@ -38,7 +40,9 @@ from asyncckpt.log import logger
 from asyncckpt.save import commit, prune
 from asyncckpt.save.attachments import store_late_files
 from asyncckpt.save.history import History
+from asyncckpt.save.holdings import Decision, Holdings, RankSets, Report, ReportRequest
 from asyncckpt.save.task import SaveContext, SaveOptions, SaveTask
+from asyncckpt.save.union import Union
 from asyncckpt.save.write import Ack, Staged, write_share
 from asyncckpt.staging.snapshot import Snapshot
 from asyncckpt.state.capture import capture
@@ -56,6 +60,7 @@ class _Start(Struct, frozen=True):
     attempt: Attempt
     deletable: list[Deletable]
     replicas: dict[str, int]  # hashes of its own copies of replicated weights
+    request: ReportRequest | None  # if ranks hold different tensors
 
 
 class Committed(Struct, frozen=True):
@@ -141,15 +146,18 @@ def _finish(task: SaveTask) -> None:
     storage, history, checkpoint = context.storage, context.saves.history, None
     try:
         # 6. Wait for the copy to end, and for the save before to finish pruning.
-        error = None if staged else task.failure.error
+        error, call = None if staged else task.failure.error, task.call
         if staged:
             try:
                 staged.snapshot.complete(context.timeouts.arrival)
+                sets = history.sets(staged.plan, staged.snapshot.state, task.rank)
+                holdings = sets.holdings(staged.snapshot.replicas.hashes())
+                call = replace(call, payload=holdings)
             except Exception as cause:
                 error = as_checkpoint_error(cause)
         task.await_previous_prune()
 
-        with Rendezvous(context.peers, task.call, context.timeouts) as rendezvous:
+        with Rendezvous(context.peers, call, context.timeouts) as rendezvous:
             # 7. Check that every rank has made the same call.
             with task.turn_to_arrive():
                 rendezvous.arrive()
@@ -158,11 +166,11 @@ def _finish(task: SaveTask) -> None:
                 raise rebuild_error(*describe_error(error)) from error
             assert staged
 
-            # 8 to 11.
+            # 8 to 12.
             committed = write_and_commit(rendezvous, storage, history, staged, options)
             seconds = time.monotonic() - task.started
 
-            # 12. Report the checkpoint. From here on `result()` and `save` go ahead.
+            # 13. Report the checkpoint. From here on `result()` and `save` go ahead.
             checkpoint = _checkpoint_of(context, committed, seconds)
             if task.rank == 0:
                 metrics.log_save(checkpoint.metrics, checkpoint.path)
@@ -170,7 +178,7 @@ def _finish(task: SaveTask) -> None:
                     history.in_use.add(committed.attempt.folder)
             task.succeed(checkpoint)
 
-            # 13. Delete what retention no longer keeps.
+            # 14. Delete what retention no longer keeps.
             if task.rank == 0 and options.retention.deletes:
                 with rendezvous.heartbeat():
                     task.await_previous_on_commit()
@@ -182,7 +190,7 @@ def _finish(task: SaveTask) -> None:
         checkpoint = None
         task.fail(failure)
 
-    # 14. Call on_commit, in the order of the saves.
+    # 15. Call on_commit, in the order of the saves.
     task.let_next_save_begin()
     if checkpoint and task.rank == 0 and options.on_commit:
         task.call_on_commit(checkpoint)
@@ -196,8 +204,11 @@ def write_and_commit(
     options: SaveOptions,
 ) -> Committed:
     # 8. Rank 0 names the folder, and tells the others.
-    start, weights = None, ""
+    start, weights, union, state = None, "", None, staged.snapshot.state
+    sets = history.sets(staged.plan, state, rendezvous.rank)
     if rendezvous.rank == 0:
+        if None in rendezvous.payloads:  # That rank has failed, so wait for its error.
+            rendezvous.gather(None)
         with rendezvous.heartbeat():
             weights = history.weight_check(staged.plan).fingerprint(staged.bytes)
             folders = find_folders(run_storage)
@@ -209,14 +220,23 @@ def write_and_commit(
             )
             history.is_pruned = False
             run_storage.check_can_commit()
-            start = _Start(attempt, deletable, staged.snapshot.replicas.hashes())
+            sent = msgspec.to_builtins(rendezvous.payloads)
+            union = Union(msgspec.convert(sent, list[Holdings]), state.groups)
+            replicas = sets.of_all_ranks(staged.snapshot.replicas.hashes())
+            start = _Start(attempt, deletable, replicas, union.request())
     told = rendezvous.broadcast(start, _Start)
     attempt = told.attempt
     if history.seen:
         history.seen.settled.add(attempt.folder)
 
+    # 9. If ranks hold different tensors, they agree on one list, and who stores what.
+    decision = Decision()
+    if told.request:
+        decision = _join_stages(rendezvous, union, told.request, sets, staged)
+    listing = sets.listing(decision)
+
     with SaveStorage(run_storage, attempt, told.deletable) as storage:
-        # 9. Each rank writes its shards, its index, and the files of its hooks.
+        # 10. Each rank writes its shards, its index, and the files of its hooks.
         try:
             with (
                 rendezvous.heartbeat(),
@@ -224,7 +244,9 @@ def write_and_commit(
             ):
                 if rendezvous.rank == 0:
                     storage.lock()
-                ack = write_share(rendezvous, storage, history, staged, told.replicas)
+                ack = write_share(
+                    rendezvous, storage, history, staged, told.replicas, listing
+                )
             if late := options.late_files:
                 ack.attachments = store_late_files(late, rendezvous, storage)
         except BaseException as error:
@@ -232,7 +254,7 @@ def write_and_commit(
             storage.discard_written()
             raise
         try:
-            committed, acks = _commit(rendezvous, storage, history, staged, ack)
+            committed, acks = _commit(rendezvous, storage, history, staged, ack, union)
         except CommitUnknownError:
             history.spared.add(attempt.folder)
             raise
@@ -250,20 +272,49 @@ def write_and_commit(
     return committed
 
 
+def _join_stages(
+    rendezvous: Rendezvous,
+    union: Union | None,  # on rank 0
+    request: ReportRequest,
+    sets: RankSets,
+    staged: Staged,
+) -> Decision:
+    snapshot = staged.snapshot
+    report = sets.report(
+        request, snapshot.state, snapshot.replicas.hashes(), staged.bytes
+    )
+    reports = rendezvous.gather(report, Report)
+    with rendezvous.heartbeat():
+        batches = union.compare(reports) if union else {}
+        decision = union.decide([]) if union and not batches else None
+    batches, decision = rendezvous.decide(
+        (batches, decision), tuple[dict[str, list[int]], Decision | None]
+    )
+    if decision:
+        return decision
+    # Several ranks or groups may have the same tensor, so compare their bytes.
+    with rendezvous.heartbeat():
+        own = sets.hashes(batches, staged.bytes)
+    hashes = rendezvous.gather(own, dict[str, dict[int, str]])
+    return rendezvous.decide(union.decide(hashes) if union else None, Decision)
+
+
 def _commit(
     rendezvous: Rendezvous,
     storage: SaveStorage,
     history: History,
     staged: Staged,
     ack: Ack,
+    union: Union | None,  # on rank 0
 ) -> tuple[Committed, list[Ack]]:
     attempt, approved = storage.attempt, None
     try:
-        # 10. Rank 0 checks every rank's acknowledgement, and approves the commit.
+        # 11. Rank 0 checks every rank's acknowledgement, and approves the commit.
         acks, approval = rendezvous.gather(ack, Ack), None
         if rendezvous.rank == 0:
+            assert union
             with rendezvous.heartbeat():
-                manifest = commit.build_manifest(attempt, staged, acks)
+                manifest = commit.build_manifest(attempt, staged, acks, union)
                 encoded = encode_manifest(manifest)
                 folders = commit.refuse_if_overtaken(storage, history, attempt)
                 with commit.blaming_rival(storage, history, attempt):
@@ -280,7 +331,7 @@ def _commit(
             )
         approved = rendezvous.decide(approval, Committed)
 
-        # 11. Rank 0 writes the manifest. That is the commit.
+        # 12. Rank 0 writes the manifest. That is the commit.
         if rendezvous.rank == 0:
             with rendezvous.heartbeat():
                 with commit.blaming_rival(storage, history, attempt):

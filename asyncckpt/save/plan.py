@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from asyncckpt.format import shards
+from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import Stored
-from asyncckpt.format.pieces import EXACT_KINDS, Piece, State
+from asyncckpt.format.pieces import EXACT_KINDS, Piece, State, TensorInfo
+from asyncckpt.format.regions import Region
 from asyncckpt.format.rules import Group
 from asyncckpt.save.shares import Shares, divide
 from asyncckpt.staging.plan import (
@@ -26,6 +28,23 @@ class SavePlan(BufferPlan):
     shares: Shares
     pieces: dict[str, list[Stored]] = field(default_factory=dict)
     tensor_bytes: int = 0
+    has_packing: bool = False
+
+    def region_of(self, name: str) -> Region | None:
+        """Return the part of a tensor that this rank writes, if any."""
+        if not (pieces := self.pieces.get(name)):
+            return None
+        return pieces[0].region.between(pieces[0].region.start, pieces[-1].region.stop)
+
+    def bytes_of(self, tensor: TensorInfo, buffer: memoryview) -> list[memoryview]:
+        """Return that part as it lies in the filled ``buffer``."""
+        found = []
+        for piece in self.pieces.get(tensor.name, ()):
+            start = self.files[piece.file][1] + piece.at
+            found.append(
+                buffer[start : start + piece.region.numel * ITEMSIZE[tensor.dtype]]
+            )
+        return found
 
 
 def make_plan(
@@ -38,6 +57,7 @@ def make_plan(
         plan.tensor_bytes += shard.size - len(shard.header)
         for tensor, region, at in shard.parts:
             plan.pieces.setdefault(tensor.name, []).append(Stored(number, at, region))
+    plan.has_packing = any(piece.region.packing for piece in pieces)
     plan.finish(forms)
     return plan
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format import hashes
 from asyncckpt.format.dtypes import ITEMSIZE, WIDEST
-from asyncckpt.format.pieces import Piece, TensorInfo
+from asyncckpt.format.pieces import Piece, TensorInfo, with_group
 from asyncckpt.format.regions import Region
 from asyncckpt.format.rules import Group, Rule
 from asyncckpt.format.shards import replica_writers
@@ -26,7 +26,8 @@ class Shares:
     listed: list[TensorInfo]  # what the manifest lists, if this is rank 0
     own: list[TensorInfo]
     announced: list[TensorInfo]
-    rules_digest: str  # If it is equal on all ranks, their shares cover those tensors.
+    # Of the rules over all ranks. If all have the same, their shares cover the tensors.
+    rules_digest: str
     coverage: int  # of the scattered tensors: see `weigh`
 
 
@@ -34,9 +35,19 @@ def divide(pieces: Sequence[Piece], groups: Sequence[Group], rank: int) -> Share
     size = len(groups[0])
     _check_names(pieces)
     positions = [group.index(rank) for group in groups]
-    parts = [(piece, _share(piece, positions, size)) for piece in _spread(pieces, size)]
+    parts = [
+        (piece, _share(piece, groups, positions)) for piece in _spread(pieces, size)
+    ]
     listed = [piece.tensor for piece, _ in parts if not piece.scattered]
-    common = groups, [tensor for tensor in listed if tensor.rule]
+    whole = [number for number, group in enumerate(groups) if len(group) == size]
+    common = (
+        [groups[number] for number in whole],
+        [
+            with_group(tensor, whole.index(tensor.rule.group))
+            for tensor in listed
+            if tensor.rule and tensor.rule.group in whole
+        ],
+    )
     return Shares(
         parts,
         listed,
@@ -58,7 +69,7 @@ def weigh(counts: Iterable[tuple[TensorInfo, int]]) -> int:
     to that of the whole tensors only if all saw the same rules and none is missing.
     """
     total = sum(
-        (int(hashes.digest(msgspec.json.encode(tensor)), 16) | 1) * count
+        (int(hashes.digest(msgspec.json.encode(with_group(tensor, 0))), 16) | 1) * count
         for tensor, count in counts
         if tensor.rule
     )
@@ -96,10 +107,11 @@ def _spread(pieces: Sequence[Piece], size: int) -> list[Piece]:
     return spread
 
 
-def _share(piece: Piece, positions: list[int], size: int) -> Region:
+def _share(piece: Piece, groups: Sequence[Group], positions: list[int]) -> Region:
     tensor, held = piece.tensor, piece.region
     if tensor.rule is None or not prod(tensor.shape):
         return held
+    size = len(groups[tensor.rule.group])
     if tensor.rule.fits(tensor.shape, size):
         share = tensor.rule.share(tensor.shape, positions[tensor.rule.group], size)
         if not share.numel or (

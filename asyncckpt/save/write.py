@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from asyncckpt.distributed import Rendezvous
 from asyncckpt.format import hashes
-from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import (
+    PACKING,
+    STAGES,
     Attachment,
     Index,
     IndexFile,
@@ -28,7 +30,9 @@ from asyncckpt.format.pieces import (
     component_of,
 )
 from asyncckpt.save.attachments import store_attachments
+from asyncckpt.save.duplicates import FilesToWrite
 from asyncckpt.save.history import History
+from asyncckpt.save.holdings import RankListing
 from asyncckpt.save.plan import SavePlan
 from asyncckpt.save.reuse import ShardReuse
 from asyncckpt.staging.snapshot import Snapshot
@@ -37,7 +41,7 @@ from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import Task, in_parallel
 
 
-class Uploaded(Struct, frozen=True):
+class Uploaded(Struct, frozen=True, omit_defaults=True):
     """Files that are durable."""
 
     index: IndexFile
@@ -46,7 +50,7 @@ class Uploaded(Struct, frozen=True):
     non_finite: str | None = None  # the name of one with NaN or infinity
 
 
-class Ack(Struct):
+class Ack(Struct, omit_defaults=True):
     """A rank's acknowledgement that its files are durable."""
 
     files: Uploaded
@@ -60,6 +64,7 @@ class Ack(Struct):
     stall: float
     waited: float
     unequal: list[str] = []  # replicated weights that differ from rank 0's
+    requires: list[str] = []
 
 
 @dataclass
@@ -85,31 +90,45 @@ def write_share(
     history: History,
     staged: Staged,
     replicas: dict[str, int],
+    listing: RankListing,
 ) -> Ack:
     """Write this rank's files, and free its buffer. ``replicas`` are rank 0's."""
     plan, snapshot, rank = staged.plan, staged.snapshot, rendezvous.rank
     unequal = snapshot.replicas.differing(replicas)
-    files = _write_shards_and_index(rendezvous, storage, history, staged)
-    snapshot.check()
-    digests = _own_digests(staged) if len(snapshot.state.groups[0]) > 1 else {}
+    state, to_write = snapshot.state, FilesToWrite(plan, listing.dropped)
+    digests = _own_digests(staged, listing.staged) if len(state.groups[0]) > 1 else {}
+    if listing.dropped:  # The write will move bytes that the check compares.
+        snapshot.check()
+    files = _write_shards_and_index(
+        rendezvous, storage, history, staged, to_write, listing
+    )
+    if not listing.dropped:
+        snapshot.check()
+    needs = {STAGES: state.has_parts or listing.dropped, PACKING: plan.has_packing}
     snapshot.release(in_use=storage.abandoned)
     return Ack(
         files,
         store_attachments(storage, rank, staged.scratch) if staged.scratch else None,
-        plan.tensor_bytes,
-        snapshot.state.components,
+        to_write.tensor_bytes,
+        {n: replace(c, export={}) if rank else c for n, c in state.components.items()},
         digests,
         plan.shares.rules_digest,
         plan.shares.coverage,
-        plan.shares.announced,
+        listing.announced,
         staged.stall + snapshot.stall,
         staged.waited,
         unequal,
+        [feature for feature, is_needed in needs.items() if is_needed],
     )
 
 
 def _write_shards_and_index(
-    rendezvous: Rendezvous, storage: SaveStorage, history: History, staged: Staged
+    rendezvous: Rendezvous,
+    storage: SaveStorage,
+    history: History,
+    staged: Staged,
+    to_write: FilesToWrite,
+    listing: RankListing,
 ) -> Uploaded:
     plan, rank, folder = staged.plan, rendezvous.rank, storage.attempt.folder
     weights = history.weight_check(plan)
@@ -123,17 +142,25 @@ def _write_shards_and_index(
         rendezvous.check()  # stop early if another rank has failed
         if not non_finite and (name := weights.non_finite_in(number, staged.bytes)):
             non_finite.append(name)
-        shard, start = plan.files[number]
-        file = _store(
-            storage, reuse, name_for, staged.bytes[start : start + shard.size]
-        )
+        with to_write.contents(number, staged.bytes) as data:
+            file = _store(storage, reuse, name_for, data)
         storage.written.append(f"{folder}/{file.name}")
         return file
 
-    files = in_parallel(write_shard, range(len(plan.files)), storage.concurrency)
+    files = in_parallel(write_shard, list(to_write.shards), storage.concurrency)
     values = {name: Raw(data) for name, data in staged.snapshot.state.values.items()}
-    own, frozen, as_buffers = plan.shares.own, weights.frozen, weights.stored_as_buffers
-    index = encode_index(Index(files, plan.pieces, own, values, frozen, as_buffers))
+    elsewhere = [n for t in listing.dropped.values() for n in (t.name, *t.aliases)]
+    index = encode_index(
+        Index(
+            files,
+            to_write.pieces,
+            listing.own,
+            values,
+            weights.frozen,
+            weights.stored_as_buffers,
+            elsewhere,
+        )
+    )
     rendezvous.check()
     name = storage.write(
         lambda retry: f"{folder}/{index_name(rank, retry)}", memoryview(index)
@@ -188,10 +215,11 @@ def _hashing_meanwhile(data: memoryview) -> Iterator[list[str]]:
         hash_blocks()
 
 
-def _own_digests(staged: Staged) -> dict[str, str]:
+def _own_digests(staged: Staged, compared: list[str]) -> dict[str, str]:
     """For each component, a hash of the weights and moments that were stored apart.
 
-    Where all ranks' are equal, rank 0's copy can be loaded into any layout.
+    Where all ranks' are equal, rank 0's copy can be loaded into any layout. The
+    ``compared`` components need none, since `Union` has gone through their tensors.
     """
     state = staged.snapshot.state
     found: dict[str, list[bytes | memoryview]] = defaultdict(list)
@@ -201,17 +229,8 @@ def _own_digests(staged: Staged) -> dict[str, str]:
     for tensor in staged.plan.shares.own:
         if tensor.kind in EXACT_KINDS:
             owner = component_of(tensor.name, state.components) or ""
-            found[owner] += _contents(staged, tensor)
+            if owner not in compared:
+                held = staged.plan.region_of(tensor.name)
+                found[owner].append(msgspec.json.encode((tensor, held)))
+                found[owner] += staged.plan.bytes_of(tensor, staged.bytes)
     return {name: hashes.digest_all(parts) for name, parts in found.items()}
-
-
-def _contents(staged: Staged, tensor: TensorInfo) -> Iterator[bytes | memoryview]:
-    plan = staged.plan
-    pieces = plan.pieces.get(tensor.name, [])
-    held = pieces and pieces[0].region.between(
-        pieces[0].region.start, pieces[-1].region.stop
-    )
-    yield msgspec.json.encode((tensor, held))
-    for piece in pieces:
-        start = plan.files[piece.file][1] + piece.at
-        yield staged.bytes[start : start + piece.region.numel * ITEMSIZE[tensor.dtype]]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
 import torch
-from msgspec import UNSET
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -16,9 +17,9 @@ from asyncckpt.data import stateful_loaders
 from asyncckpt.errors import CheckpointError, UnsupportedStateError, UsageError
 from asyncckpt.format.pieces import Component, Kind, Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
-from asyncckpt.state.describe import describe
+from asyncckpt.state.exports import describe_job
 from asyncckpt.state.extras import Extras, read_extras, warn_of_skipped_code
-from asyncckpt.state.guard import HeldWeights
+from asyncckpt.state.held import Held
 from asyncckpt.state.job import Job
 from asyncckpt.state.launch import is_scheduler
 from asyncckpt.state.models import ModelView
@@ -28,11 +29,11 @@ from asyncckpt.state.optimizer_code import (
     labelled_state,
     state_dict_of,
 )
-from asyncckpt.state.packing import Packer, details_of
+from asyncckpt.state.packing import Packed, Packer, details_of
+from asyncckpt.state.parts import drop_repeats
 from asyncckpt.state.sources import Member
 from asyncckpt.strategies.layout import (
     DTYPE_NAMES,
-    Layout,
     OptimizerParam,
     Param,
     lazy_error,
@@ -66,29 +67,21 @@ def capture(
             "`if accelerator.sync_gradients:`."
         )
     # The replay of a CUDA graph calls no hook, so no fence could hold that step back.
-    groups = (g for view in job.optimizers.values() for g in view.inner.param_groups)
+    groups = (g for view in job.optimizers for g in view.inner.param_groups)
     overlap = overlap and not any(group.get("capturable") for group in groups)
     job.launch.is_over = True
     random = rng.capture(job.device)
     # A state_dict may draw random numbers, and a save must not change the run.
     with rng.unchanged(job.device, random):
-        extras = {
-            name: _call_state_dict(name, partial(read_extras, view, job.layout))
-            for name, view in job.models.items()
-        }
-        if any(found.replaced_tensors for found in extras.values()):
+        extras = [
+            _call_state_dict(view.name, partial(read_extras, view, job.layout))
+            for view in job.models
+        ]
+        if any(found.replaced_tensors for found in extras):
             job = job.again()
         if job.layout.lazy:
             raise lazy_error(job.layout.lazy[0])
         return _Capture(job, overlap, per_rank_names).run(random, extras)
-
-
-def describe_models(job: Job) -> dict[str, dict[str, Any]]:
-    """What an export needs, on rank 0. Only the first call for a model is slow."""
-    return {
-        name: {} if job.layout.rank else describe(m.root, name, m.weights + m.buffers)
-        for name, m in job.models.items()
-    }
 
 
 class _Capture:
@@ -96,32 +89,41 @@ class _Capture:
         self._job, self._overlap, self._per_rank_names = job, overlap, per_rank_names
         self._state = State(job.strategy, job.tensor_parallel, job.layout.groups)
         self._numbers: dict[int, int] = {}
+        self._exports = describe_job(job)
+        self._parts: dict[str, list[tuple[Packed, str]]] = defaultdict(list)
+        self._taken: dict[str, set[str]] = defaultdict(set)
 
-    def run(self, random: dict[str, Any], extras: dict[str, Extras]) -> State:
-        job = self._job
+    def run(self, random: dict[str, Any], extras: list[Extras]) -> State:
+        job, state = self._job, self._state
         self._values(job.rng_name, Component("rng"), lambda: random)
-        exports = describe_models(job)
         stepped = self._stepped() if self._overlap else set()
-        for name, model in job.models.items():
+        for model, found in zip(job.models, extras, strict=True):
             # No fence guards a model that no optimizer steps, such as an average.
             fenced = any(id(param) in stepped for param in model.weights)
-            self._model(name, model, extras[name], fenced)
-            kind = type(model.root).__name__
-            self._state.components[name] = Component("model", kind, exports[name])
-        for name, view in job.optimizers.items():
-            for param in job.foreign[name]:
+            self._model(model, found, fenced)
+        for view in job.optimizers:
+            for param in () if view.part else job.foreign[view.name]:
                 self._add(param, "weight")
-            self._optimizer(name, view)
-        for name, member in job.objects.items():
-            self._object(name, member)
+            self._optimizer(view)
+        for member in job.objects:
+            self._object(member)
         self._values(job.data_name, Component("data"), job.positions.state)
-        return self._state
+        for name, ((first, _), *others) in self._parts.items():
+            if others:
+                first.parts = [replace(packed, type=cls) for packed, cls in others]
+            if others or job.has_parts:
+                first.type = state.components[name].type
+            state.values[name] = msgspec.json.encode(first)
+        if job.has_parts:
+            state.has_parts = True
+            drop_repeats(state)
+        return state
 
-    def _model(self, name: str, model: ModelView, extras: Extras, fenced: bool) -> None:
+    def _model(self, model: ModelView, extras: Extras, fenced: bool) -> None:
         for param in model.weights:
-            if param.stored_as is not None:
+            if param.stored_as is not None or param.duplicate:
                 continue
-            if _is_replica(param, self._job.layout):
+            if self._job.layout.is_replicated(param.rule):
                 if param.volatile or param.name in self._per_rank_names:
                     # Each rank's forward pass changes its copy, as it does a buffer.
                     param.rule = None  # Its optimizer state may differ by rank too.
@@ -137,26 +139,53 @@ class _Capture:
         for custom in (*extras.skipped, *model.blocked):
             if custom.edits_state:
                 warn_of_skipped_code(f"A sharded {type(custom.module).__name__}")
-        packer = Packer(name, self._job, self._add)
+        packer = self._packer(model.name)
         entries = packer.node(extras.entries)
-        details = details_of(model, extras, packer)
-        self._state.values[name] = packer.finish(entries, details)
+        parts = (view for view in self._job.models if view.name == model.name)
+        weights = [param for view in parts for param in view.weights]
+        packed = packer.finish(entries, details_of(model, weights, extras, packer))
+        component = Component("model", type(model.root).__name__)
+        self._finish(model.name, component, packer, packed)
 
-    def _object(self, name: str, member: Member) -> None:
-        obj, launch = member.obj, self._job.launch
-        packer = Packer(name, self._job, self._add, HeldWeights(obj))
-        state = packer.node(_call_state_dict(name, obj.state_dict))
-        details: Any = UNSET
+    def _object(self, member: Member) -> None:
+        name, obj, job = member.name, member.obj, self._job
+        state_dict = _call_state_dict(name, obj.state_dict)
+        packer = self._packer(name, Held(obj, job.layout))
+        packed = packer.finish(packer.node(state_dict))
         if is_scheduler(obj):
-            details = launch.of_scheduler(obj)
+            packed.details = job.launch.of_scheduler(obj)
+            if job.has_parts and (view := job.optimizer_of(obj)):
+                packed.optimizer = view.part
         elif stateful_loaders.is_loader(obj):
-            details = stateful_loaders.shape_of(obj)
+            packed.details = stateful_loaders.shape_of(obj)
+        self._state.replicas += [
+            (param.name, param.data)
+            for param, kind in packer.found
+            if kind == "weight" and param.rule
+        ]
         component = Component(member.kind, type(obj).__name__, pace=member.pace)
-        self._state.components[name] = component
-        self._state.values[name] = packer.finish(state, details)
+        self._finish(name, component, packer, packed)
+
+    def _packer(self, name: str, held: Held | None = None) -> Packer:
+        return Packer(name, self._job, self._taken[name], held, self._per_rank_names)
+
+    def _finish(
+        self,
+        name: str,
+        component: Component,
+        packer: Packer,
+        packed: Packed,
+        private: bool = False,
+    ) -> None:
+        """Add one object's values and the tensors among them."""
+        for param, kind in packer.found:
+            self._add(param, kind, private=private)
+        export = self._exports.get(name, {})
+        self._state.components.setdefault(name, replace(component, export=export))
+        self._parts[name].append((packed, component.type))
 
     def _stepped(self) -> set[int]:
-        holders = (h for view in self._job.optimizers.values() for h in view.holders)
+        holders = (h for view in self._job.optimizers for h in view.holders)
         return {id(param) for holder in holders for param, _ in holder.members}
 
     def _source(self, tensor: Tensor) -> int:
@@ -166,7 +195,9 @@ class _Capture:
             sources.append(tensor)
         return number
 
-    def _add(self, param: Param, kind: Kind, fenced: bool = False) -> None:
+    def _add(
+        self, param: Param, kind: Kind, fenced: bool = False, private: bool = False
+    ) -> None:
         data = param.data
         tensor = TensorInfo(
             param.name,
@@ -179,7 +210,13 @@ class _Capture:
         )
         self._state.pieces.append(
             Piece(
-                tensor, param.region, self._source(data), param.at, param.frozen, fenced
+                tensor,
+                param.region,
+                self._source(data),
+                param.at,
+                param.frozen,
+                fenced,
+                private=private,
             )
         )
         if fenced:
@@ -191,14 +228,13 @@ class _Capture:
     def _values(
         self, name: str, component: Component, read: Callable[[], object]
     ) -> None:
-        packer = Packer(name, self._job, self._add)
-        self._state.components[name] = component
-        self._state.values[name] = packer.finish(
-            packer.node(_call_state_dict(name, read))
-        )
+        packer = self._packer(name)
+        packed = packer.finish(packer.node(_call_state_dict(name, read)))
+        self._finish(name, component, packer, packed, private=True)
 
-    def _optimizer(self, name: str, view: OptimizerView) -> None:
-        packer, family = Packer(name, self._job, self._add), view.family
+    def _optimizer(self, view: OptimizerView) -> None:
+        name, family, is_private = view.name, view.family, False
+        packer = self._packer(name)
         state_dict = _call_state_dict(
             name, partial(hooked_state_dict if family else state_dict_of, view)
         )
@@ -214,6 +250,7 @@ class _Capture:
             saved.added = packer.node(added or None, "added")
         else:
             labels = view.labels()
+            is_private = any("@" in label for label in labels)  # of a part of a weight
             state_dict = state_dict or _call_state_dict(
                 name, partial(state_dict_of, view)
             )
@@ -223,8 +260,8 @@ class _Capture:
             )
         saved.tensor_options = tensor_options(view.inner)
         launch = self._job.launch.of_optimizer(view.inner, trained=True)
-        self._state.components[name] = Component("optimizer", type_name(view.inner))
-        self._state.values[name] = packer.finish(saved, launch)
+        component = Component("optimizer", type_name(view.inner))
+        self._finish(name, component, packer, packer.finish(saved, launch), is_private)
 
     def _elementwise(self, name: str, view: OptimizerView, family: Family) -> bool:
         """Add the optimizer's state as pieces, if all of it is what its class keeps."""
@@ -248,7 +285,7 @@ class _Capture:
             is_moment = key in family.moments
             for param, at in holder.members:
                 region, scattered = param.region, param.scattered
-                if scattered and not region.numel:
+                if param.duplicate or (scattered and not region.numel):
                     continue
                 full_name = state_name(name, param.name, key)
                 if is_moment:
@@ -291,10 +328,6 @@ def _counter_memory(value: object) -> Tensor | None:
     if type(value) is int:
         return torch.tensor(value, device="cpu")
     return value if type(value) is Tensor and not value.ndim else None
-
-
-def _is_replica(param: Param, layout: Layout) -> bool:
-    return param.rule is not None and param.rule.replicas == len(layout.ranks) > 1
 
 
 def _call_state_dict(name: str, read: Callable[[], _T]) -> _T:

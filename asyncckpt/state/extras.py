@@ -127,8 +127,8 @@ def _split(
         if key in tensors and _stands_for(value, tensors[key]):
             continue
         if by_view is None:
-            by_view = {_view_of(tensor): own for own, tensor in tensors.items()}
-        if (view := _view_of(value)) and view in by_view:
+            by_view = {view_of(tensor): own for own, tensor in tensors.items()}
+        if (view := view_of(value)) and view in by_view:
             keys.renamed[key] = by_view[view]
         else:
             added[key] = value
@@ -137,7 +137,7 @@ def _split(
 
 def _stands_for(value: object, tensor: Tensor) -> bool:
     """Whether ``value`` is ``tensor``, or a copy of another type or device."""
-    if value is tensor or ((view := _view_of(value)) and view == _view_of(tensor)):
+    if value is tensor or ((view := view_of(value)) and view == view_of(tensor)):
         return True
     if not (view and isinstance(value, Tensor)) or is_lazy(tensor) or is_lazy(value):
         return False
@@ -145,7 +145,7 @@ def _stands_for(value: object, tensor: Tensor) -> bool:
     return value.shape == tensor.shape and torch.equal(tensor.to(value), value)
 
 
-def _view_of(value: object) -> tuple[object, ...] | None:
+def view_of(value: object) -> tuple[object, ...] | None:
     """Return a key that is equal for two views of the very same elements."""
     if not isinstance(value, Tensor):
         return None

@@ -38,18 +38,22 @@ class Job:
         self.layout = Layout(rank, ranks)
         members = source.members()
         self.is_accumulating = members.is_accumulating()
-        self.models: dict[str, ModelView] = {}
-        self.optimizers: dict[str, OptimizerView] = {}
-        self.objects: dict[str, Member] = {}
+        # The parts of a list each have an entry, under the same name.
+        self.models: list[ModelView] = []
+        self.optimizers: list[OptimizerView] = []
+        self.objects: list[Member] = []
         # the weights that no model owns, by optimizer
         self.foreign: dict[str, list[Param]] = {}
-        for name, member in members.named.items():
+        for member in members.all:
             if member.kind == "model":
-                self.models[name] = view_model(name, member.obj, self.layout)
+                self.models.append(
+                    view_model(member.name, member.obj, self.layout, member.part)
+                )
             elif member.kind == "optimizer":
-                self._add_optimizer(name, member)
+                self.add_optimizer(member)
             else:
-                self.objects[name] = member
+                self.objects.append(member)
+        self.has_parts = any(member.part for member in members.all)
         self.positions = positions
         self.prepared_loaders = source.loaders
         self.data_name = members.free_name("data")
@@ -59,42 +63,49 @@ class Job:
         """Look once more, after a module's own code has replaced tensors."""
         return Job(self._source, self.positions, self.layout.rank, self.layout.ranks)
 
+    def optimizer_of(self, scheduler: Any) -> OptimizerView | None:
+        """Return the optimizer whose rates ``scheduler`` sets, if the job has it."""
+        obj = scheduler
+        while (inner := getattr(obj, "optimizer", obj)) is not obj:
+            obj = inner
+        return next((view for view in self.optimizers if view.inner is obj), None)
+
     def note_launch(self) -> None:
         """Remember the hyperparameters that the program has set."""
-        objects = (member.obj for member in self.objects.values())
+        objects = (member.obj for member in self.objects)
         self.launch.note(
-            [view.inner for view in self.optimizers.values()],
+            [view.inner for view in self.optimizers],
             list(filter(is_scheduler, objects)),
         )
 
     @property
     def params(self) -> list[Param]:
         """Every weight and buffer, and the parameters that only an optimizer has."""
-        views, foreign = self.models.values(), self.foreign.values()
+        views, foreign = self.models, self.foreign.values()
         owned = [param for view in views for param in (*view.weights, *view.buffers)]
         return owned + [param for params in foreign for param in params]
 
     @property
-    def named_objects(self) -> dict[str, object]:
-        return {
-            **{name: view.root for name, view in self.models.items()},
-            **{name: view.inner for name, view in self.optimizers.items()},
-            **{name: member.obj for name, member in self.objects.items()},
-        }
+    def named_objects(self) -> list[tuple[str, object]]:
+        return [
+            *((view.name, view.root) for view in self.models),
+            *((view.name, view.inner) for view in self.optimizers),
+            *((member.name, member.obj) for member in self.objects),
+        ]
 
     @property
     def roots(self) -> list[object]:
         """The objects that tell this job from another: its models, if it has any."""
-        models: list[object] = [view.root for view in self.models.values()]
-        return models or [member.obj for member in self.objects.values()]
+        models: list[object] = [view.root for view in self.models]
+        return models or [member.obj for member in self.objects]
 
     @property
     def kinds(self) -> dict[str, str]:
         """The components, in the order in which they load."""
         return {
-            **dict.fromkeys(self.models, "model"),
-            **dict.fromkeys(self.optimizers, "optimizer"),
-            **{name: member.kind for name, member in self.objects.items()},
+            **{view.name: "model" for view in self.models},
+            **{view.name: "optimizer" for view in self.optimizers},
+            **{member.name: member.kind for member in self.objects},
             self.data_name: "data",
             self.rng_name: "rng",  # last, in case another's load draws random numbers
         }
@@ -112,8 +123,8 @@ class Job:
     def tensor_parallel(self) -> int:
         return len(self.layout.twins) or 1
 
-    def _add_optimizer(self, name: str, member: Member) -> None:
-        layout = self.layout
+    def add_optimizer(self, member: Member) -> None:
+        layout, name = self.layout, member.name
         view: OptimizerView | None
         if member.engine:
             view = member.engine.optimizer_view(layout)
@@ -122,7 +133,9 @@ class Job:
         if view is None:
             return
         view.family = strategies.family_of(view.inner)
-        foreign = self.foreign[name] = []
+        view.name, view.part = name, member.part
+        foreign = self.foreign.setdefault(name, [])
+        stem = f"{name}/part_{member.part}" if member.part else name
         counts = [0] * len(view.inner.param_groups)
         for slot in view.slots:
             holder = layout.holders.get(id(slot.key))
@@ -137,10 +150,10 @@ class Job:
             view.holders.append(holder)
             for param, _ in holder.members:
                 if not param.name:
-                    param.name = f"{name}/group_{slot.group}/param_{counts[slot.group]}"
+                    param.name = f"{stem}/group_{slot.group}/param_{counts[slot.group]}"
                     foreign.append(param)
                 counts[slot.group] += 1
-        self.optimizers[name] = view
+        self.optimizers.append(view)
 
 
 class PartialLoads:
@@ -157,24 +170,24 @@ class PartialLoads:
     @contextmanager
     def overwriting(self, job: Job, only: Collection[str] | None) -> Iterator[None]:
         """Unless the block runs to its end, a save of the loaded objects is refused."""
-        objects = job.named_objects
-        loaded = [name for name in objects if only is None or name in only]
-        for name in loaded:
-            with suppress(TypeError):  # Its class allows no weak reference.
-                self._unfinished[id(objects[name])] = objects[name]
+        objects, kinds = job.named_objects, job.kinds
+        for name, obj in objects:
+            if only is None or name in only:
+                with suppress(TypeError):  # Its class allows no weak reference.
+                    self._unfinished[id(obj)] = obj
         yield
         # `only` is how a program goes on without an object that failed to load.
-        for name, obj in objects.items():
-            if name in loaded or name not in job.models:
+        for name, obj in objects:
+            if only is None or name in only or kinds[name] != "model":
                 self._unfinished.pop(id(obj), None)
 
     def refuse_save(self, job: Job) -> None:
-        objects = job.named_objects.items()
-        if names := [name for name, obj in objects if id(obj) in self._unfinished]:
+        objects = job.named_objects
+        if names := {name for name, obj in objects if id(obj) in self._unfinished}:
             raise UsageError(
                 "A load was interrupted or failed while it overwrote "
-                f"{format_truncated(names)}, which may now mix two states, so nothing "
-                "was saved. Call load again, or restart."
+                f"{format_truncated(sorted(names))}, which may now mix two states, so "
+                "nothing was saved. Call load again, or restart."
             )
 
 
@@ -182,9 +195,7 @@ class Fence:
     """A hook that makes each optimizer's step wait for an overlapped copy."""
 
     def __init__(self, job: Job) -> None:
-        owners = {
-            id(s.owner): s.owner for v in job.optimizers.values() for s in v.slots
-        }
+        owners = {id(s.owner): s.owner for v in job.optimizers for s in v.slots}
         self._optimizers = [weakref.ref(owner) for owner in owners.values()]
         self._hook: Callable[..., None] | None = None
 
@@ -218,9 +229,11 @@ def expected_bytes(job: Job) -> int:
 
     If that is too low, the first save allocates a buffer of its own.
     """
-    copies = [(param, 1) for param in job.params if param.stored_as is None]
+    copies = [
+        (param, 1) for param in job.params if not (param.stored_as or param.duplicate)
+    ]
     total, ranks, replicated = 0, len(job.layout.ranks), {False: 0, True: 0}
-    for view in job.optimizers.values():
+    for view in job.optimizers:
         for slot, holder in zip(view.slots, view.holders, strict=True):
             if view.family:
                 count = _moments(view.family, view.inner.param_groups[slot.group])

@@ -20,11 +20,14 @@ from asyncckpt.strategies.layout import Layout, Param, check_plain, whole_param
 # A module with none of these attributes needs no closer look.
 _UNUSUAL = frozenset((*own_code.METHODS, *adapters.MARKS, "max_norm"))
 _WRAPPER = "<wrapper>."  # ends the name of a wrapper that has code of its own
+_UNCHANGED: dict[str, str] = {}
 
 
 @dataclass
 class ModelView:
+    name: str
     root: nn.Module  # with its wrappers off
+    part: int  # its place in the list that has this name
     weights: list[Param] = field(default_factory=list)  # a tied one appears once
     buffers: list[Param] = field(default_factory=list)
     # Modules with saving or loading code of their own, each before those inside it.
@@ -34,9 +37,11 @@ class ModelView:
     adapters: dict[str, nn.Module] = field(default_factory=dict)  # by prefix
 
 
-def view_model(name: str, module: nn.Module, layout: Layout) -> ModelView:
+def view_model(
+    name: str, module: nn.Module, layout: Layout, part: int = 0
+) -> ModelView:
     layout.models.append(module)
-    view = ModelView(strategies.unwrap(module))
+    view = ModelView(name, strategies.unwrap(module), part)
     _Walk(view, len(name) + 1, layout).visit(module, f"{name}/", Scope(layout.unproven))
     if view.root is module:
         strategies.of(module).check_root(module, name, view.weights)
@@ -93,22 +98,30 @@ class _Walk:
             if not module.__dict__.keys().isdisjoint(adapters.MARKS):
                 self.view.adapters[prefix[self._skip :]] = module
         displaced = layout.displaced.get(id(module), {})
+        renamed = layout.renamed.get(id(module), _UNCHANGED)
         for key, param in displaced.items():
             self._name(param, prefix + key, volatile)
         for key, tensor in module._parameters.items():
             if tensor is None or key in displaced:
                 continue
-            found = layout.params.get(id(tensor))
+            found, name = layout.params.get(id(tensor)), prefix + renamed.get(key, key)
             if found is None:
                 if id(tensor) in layout.holders:  # FSDP1's flat parameter
                     continue
-                found = self._place_weight(tensor, prefix + key, scope)
-            self._name(found, prefix + key, volatile)
+                found = self._place_weight(tensor, name, scope)
+            self._name(found, name, volatile)
         for key, tensor in module._buffers.items():
             if tensor is not None and key not in module._non_persistent_buffers_set:
-                self._add_buffer(tensor, prefix + key)
+                self._add_buffer(tensor, prefix + renamed.get(key, key))
         for key, child in module._modules.items():
-            if child is not None:
+            if child is None:
+                continue
+            if key in renamed:
+                inner, outer = f"{prefix}{renamed[key]}.", self._path
+                self._path = len(inner), f"{self._path_of(prefix)}{key}."
+                self.visit(child, inner, scope)
+                self._path = outer
+            else:
                 self.visit(child, f"{prefix}{key}.", scope)
         self._path = path
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Container, Sequence
 from typing import Any
 
-import msgspec
 import torch
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -15,8 +14,10 @@ from asyncckpt import strategies
 from asyncckpt.errors import printable
 from asyncckpt.format import values
 from asyncckpt.format.pieces import Kind
+from asyncckpt.format.rules import Rule
 from asyncckpt.state import adapters
-from asyncckpt.state.extras import Extras, Keys
+from asyncckpt.state.extras import Extras, Keys, view_of
+from asyncckpt.state.held import Held
 from asyncckpt.state.job import Job
 from asyncckpt.state.models import ModelView
 from asyncckpt.strategies.layout import DTensorLayout, Param, check_plain, whole_param
@@ -39,23 +40,33 @@ class Packed(Struct):
     value: Any
     tensors: list[PackedTensor] = []
     details: Any = UNSET  # what gives the value its meaning; 0.1.0 stored none
+    # For a list of objects, the first has the others here, and each has its class.
+    parts: list[Packed] | UnsetType = UNSET
+    type: str | UnsetType = UNSET
+    optimizer: int | UnsetType = UNSET  # the part whose rates a scheduler sets
 
 
 class Packer:
-    """Encodes one component's values. ``add`` is given each tensor that they hold."""
+    """Encodes one object's values, and lists the tensors that they hold.
+
+    ``taken`` has the names that earlier parts of the component gave to theirs.
+    """
 
     def __init__(
         self,
         name: str,
         job: Job,
-        add: Callable[[Param, Kind], None],
-        weights: Container[Tensor] = (),
+        taken: set[str],
+        held: Held | None = None,
+        per_rank_names: Container[str] = (),
     ) -> None:
-        self._name, self._job, self._add = name, job, add
-        self._weights = weights
+        self._name, self._job, self._held = name, job, held
+        self._taken, self._per_rank_names = taken, per_rank_names
+        self.found: list[tuple[Param, Kind]] = []
         self._described: list[PackedTensor] = []
-        self._numbers: dict[int, tuple[int, Tensor]] = {}
+        self._numbers: dict[object, tuple[int, Tensor]] = {}
         self._names: set[str] = set()
+        self._weight_names: dict[int, str] = {}  # by id of the held parameter
 
     def node(self, value: object, under: str = "", kind: Kind = "value") -> Any:
         name = f"{self._name}/{under}" if under else self._name
@@ -63,35 +74,67 @@ class Packer:
             value, name, lambda t, path: self._take(t, name, path, kind)
         )
 
-    def finish(self, value: Any, details: Any = UNSET) -> bytes:
-        return msgspec.json.encode(Packed(value, self._described, details))
+    def finish(self, value: Any, details: Any = UNSET) -> Packed:
+        return Packed(value, self._described, details)
 
     def _take(
         self, tensor: Tensor, stem: str, path: tuple[object, ...], kind: Kind
     ) -> int:
-        if id(tensor) in self._numbers:
-            return self._numbers[id(tensor)][0]
-        name = tensor_name(stem, path, self._names)
+        weight = self._held.weight_of(tensor) if self._held else None
+        # A state_dict lists a tied weight twice, as two tensors over the same memory.
+        identity = id(tensor) if weight is None else view_of(tensor)
+        if known := self._numbers.get(identity):
+            if weight is not None:
+                self.found[known[0]][0].also_called(
+                    tensor_name(stem, path, self._names)
+                )
+            return known[0]
+        owner = self._held.owner_of(tensor) if self._held and weight is None else weight
+        # An unknown optimizer may mean anything by its placements, so store only the
+        # local tensor.
+        is_local = kind == "moment" or not isinstance(tensor, DTensor)
+        if not is_local:
+            kind = "shard"
+        elif owner is not None:
+            kind = "moment" if weight is None else "weight"
+        # Parts may repeat a weight or moment, which must then be equal, but no value.
+        name = tensor_name(stem, path, self._taken if kind == "value" else self._names)
+        self._names.add(name)
+        self._taken.add(name)
         described = self._describe(tensor, name)
         if isinstance(tensor, DTensor):
             described.spread = strategies.dtensor_strategy().describe(tensor, name)
-            # An unknown optimizer may mean anything by its placements, so store only
-            # the local tensor.
-            described.local = kind == "moment"
-        if isinstance(tensor, DTensor) and not described.local:
-            param = strategies.dtensor_strategy().place(tensor, name, self._job.layout)
-            kind = "shard"
-        else:
+            described.local = is_local
+        if is_local:
             check_plain(strategies.local_of(tensor), name)
             param = whole_param(strategies.local_of(tensor), None)
-            if tensor in self._weights:
-                kind = "weight"
+            if owner is not None and tensor.shape == owner.shape:
+                param.rule = self._replica_rule(owner, None if weight is None else name)
+        else:
+            param = strategies.dtensor_strategy().place(tensor, name, self._job.layout)
         param.name = name
-        self._add(param, kind)
+        self.found.append((param, kind))
         # Hold the tensor, or a later temporary one could get the same id.
-        self._numbers[id(tensor)] = len(self._described), tensor
+        self._numbers[identity] = len(self._described), tensor
         self._described.append(described)
         return len(self._described) - 1
+
+    def _replica_rule(self, owner: Tensor, name: str | None) -> Rule | None:
+        """Return the rule of a held weight, called ``name``, or else of its moment.
+
+        A moment has one only if its weight came before it, since it is the weights'
+        samples that show whether replicas have drifted apart.
+        """
+        assert self._held
+        if name:
+            self._weight_names[id(owner)] = name
+        name = self._weight_names.get(id(owner))
+        replica = self._held.replica_of(owner)
+        return (
+            replica.rule
+            if replica and name and name not in self._per_rank_names
+            else None
+        )
 
     def _describe(self, tensor: Tensor, name: str) -> PackedTensor:
         local = strategies.local_of(tensor)
@@ -136,11 +179,14 @@ class ModelDetails(Struct, omit_defaults=True):
     settings: list[AdapterSettings] = []
 
 
-def details_of(view: ModelView, extras: Extras, packer: Packer) -> ModelDetails:
-    details = ModelDetails(frozen=[p.name for p in view.weights if p.frozen])
-    if 2 * len(details.frozen) > len(view.weights):
+def details_of(
+    view: ModelView, weights: Sequence[Param], extras: Extras, packer: Packer
+) -> ModelDetails:
+    """``weights`` are those of all the model's parts on this rank."""
+    details = ModelDetails(frozen=[p.name for p in weights if p.frozen])
+    if 2 * len(details.frozen) > len(weights):
         details.frozen = []
-        details.trained = [p.name for p in view.weights if not p.frozen]
+        details.trained = [p.name for p in weights if not p.frozen]
     if not (view.custom_modules or view.adapters):
         return details
     details.keys = packer.node(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ _INNER = {
     "AcceleratedOptimizer": "optimizer",
     "_FabricOptimizer": "optimizer",
     "AcceleratedScheduler": "scheduler",
+    "_PipelineStageBase": "submod",
 }
 
 
@@ -54,22 +55,24 @@ class ExactMapping(dict[str, Any]):
 
 @dataclass
 class Member:
+    name: str
     kind: str
     obj: Any
     pace: int = 1  # for a scheduler, how many steps it takes for each update
     engine: Engine | None = None  # the owner of an optimizer or of counters
+    part: int = 0  # its place in the list that has this name
 
 
 @dataclass
 class Members:
     """A source's objects as of now, each once, in the order in which they load."""
 
-    named: dict[str, Member] = field(default_factory=dict)
+    all: list[Member] = field(default_factory=list)
     _seen: set[int] = field(default_factory=set)
 
     def free_name(self, stem: str) -> str:
         name, count = stem, 0
-        while any(f"{key}/".startswith(f"{name}/") for key in self.named):
+        while any(f"{each.name}/".startswith(f"{name}/") for each in self.all):
             count += 1
             name = f"{stem}_{count}"
         return name
@@ -85,16 +88,19 @@ class Members:
             _check_optimizer(obj)
         if identity not in self._seen:
             self._seen.add(identity)
-            self.named[name or self.free_name(kind)] = Member(kind, obj, pace, engine)
+            name = name or self.free_name(kind)
+            part = sum(member.name == name for member in self.all)
+            self.all.append(Member(name, kind, obj, pace, engine, part))
+
+    def add_counters(self, stem: str, obj: Any, engine: Engine | None = None) -> None:
+        self.all.append(Member(self.free_name(stem), "counters", obj, engine=engine))
 
     def engines(self) -> list[Engine]:
-        models = (
-            member.obj for member in self.named.values() if member.kind == "model"
-        )
+        models = (member.obj for member in self.all if member.kind == "model")
         return list(filter(None, map(strategies.engine_of, models)))
 
     def is_accumulating(self) -> bool:
-        counters = (m.obj for m in self.named.values() if m.kind == "counters")
+        counters = (m.obj for m in self.all if m.kind == "counters")
         return any(counter.is_accumulating() for counter in counters)
 
 
@@ -139,10 +145,8 @@ class Source:
                 # Other threads have their own current device, which starts at 0.
                 return torch.device("cuda", torch.cuda.current_device())
             return device
-        models = (
-            self.accelerator._models if self.accelerator else self._mapping.values()
-        )
-        for model in models:
+        given = (_unwrapped(obj) for _, obj in _parts(self._mapping))
+        for model in self.accelerator._models if self.accelerator else given:
             if isinstance(model, nn.Module):
                 for param in model.parameters():
                     if param.device.type not in ("cpu", "meta"):
@@ -156,9 +160,11 @@ class Source:
     def members(self) -> Members:
         members = Members()
         _check_mapping(self._mapping)
-        given = [*self._mapping.items(), *self._prepared()]
+        given = [*_parts(self._mapping), *self._prepared()]
         # Models first: an optimizer is known as an engine's only once that is found.
-        for name, obj in sorted(given, key=lambda item: _kind(item[1]) != "model"):
+        for name, obj in sorted(
+            given, key=lambda item: _kind(_unwrapped(item[1])) != "model"
+        ):
             members.add(obj, name, _pace(obj))
         for engine in (
             () if isinstance(self._mapping, ExactMapping) else members.engines()
@@ -166,11 +172,9 @@ class Source:
             for obj in (engine.optimizer, engine.scheduler):
                 if obj is not None:
                     members.add(obj)
-            counters = Member("counters", engine, engine=engine)
-            members.named[members.free_name(engine.name)] = counters
+            members.add_counters(engine.name, engine, engine)
         if self.accelerator:
-            counters = Member("counters", AcceleratorCounters(self.accelerator))
-            members.named[members.free_name("accelerator")] = counters
+            members.add_counters("accelerator", AcceleratorCounters(self.accelerator))
         return members
 
     def check_process_group(self) -> None:
@@ -184,7 +188,7 @@ class Source:
 
     def count(self) -> int:
         """How many objects it has so far."""
-        return len(self._mapping) + sum(1 for _ in self._prepared(scaler=False))
+        return len(_parts(self._mapping)) + sum(1 for _ in self._prepared(scaler=False))
 
     def _prepared(self, scaler: bool = True) -> Iterator[tuple[str | None, Any]]:
         if (accelerator := self.accelerator) is None:
@@ -203,10 +207,20 @@ class Source:
                 yield None, obj
 
 
+def _parts(mapping: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Return the mapping's objects with their names. Those of a list share one."""
+    return [(name, obj) for name, value in mapping.items() for obj in _listed(value)]
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    is_list = isinstance(value, list | tuple) and not hasattr(value, "state_dict")
+    return value if is_list else [value]
+
+
 def _unwrapped(obj: Any) -> Any:
     for cls in type(obj).__mro__:
         if cls.__name__ in _INNER and cls.__module__.startswith(
-            ("accelerate.", "lightning")
+            ("accelerate.", "lightning", "torch.distributed.pipelining.")
         ):
             return _unwrapped(getattr(obj, _INNER[cls.__name__]))
     return obj
@@ -216,7 +230,7 @@ def _kind(obj: Any) -> str:
     if isinstance(obj, nn.Module):
         return "object" if _speaks_for_itself(obj) else "model"
     if isinstance(obj, torch.optim.Optimizer):
-        return "optimizer"
+        return "object" if is_container(obj) else "optimizer"
     if isinstance(obj, torch.amp.GradScaler):
         return "scaler"
     if isinstance(obj, torch.optim.lr_scheduler.LRScheduler) or strategies.of(
@@ -224,6 +238,16 @@ def _kind(obj: Any) -> str:
     ).is_scheduler(obj):
         return "scheduler"
     return "object"
+
+
+def is_container(optimizer: Any) -> bool:
+    """Whether it only holds other optimizers, and saves them by code of its own."""
+    return (
+        isinstance(optimizer, torch.optim.Optimizer)
+        and isinstance(vars(optimizer).get("optimizers"), list)
+        and type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        and not getattr(optimizer, "state", None)
+    )
 
 
 def _speaks_for_itself(module: nn.Module) -> bool:
@@ -258,24 +282,39 @@ def _check_optimizer(obj: Any) -> None:
         )
 
 
+def _check_stateful(name: str, obj: Any, verb: str) -> None:
+    methods = ("state_dict", "load_state_dict")
+    if not any(
+        all(callable(getattr(each, method, None)) for method in methods)
+        for each in (obj, _unwrapped(obj))
+    ):
+        remedy = (
+            "Leave it out, and loop over checkpointer.batches(loader), which saves "
+            "its position."
+            if isinstance(obj, DataLoader)
+            else "Wrap it in an object that has them, or pass plain values as "
+            "save(metadata=...)."
+        )
+        raise UsageError(
+            f"source[{name!r}] {verb} a {type(obj).__name__}, with no state_dict and "
+            f"load_state_dict. {remedy}"
+        )
+
+
 def _check_mapping(mapping: Mapping[Any, Any]) -> None:
-    for name, obj in mapping.items():
+    for name, value in mapping.items():
         if not isinstance(name, str) or not name:
             raise UsageError(
                 f"The source's keys must be non-empty strings, not {name!r}."
             )
-        methods = (getattr(obj, m, None) for m in ("state_dict", "load_state_dict"))
-        if not all(map(callable, methods)):
-            remedy = (
-                "Leave it out, and loop over checkpointer.batches(loader), which saves "
-                "its position."
-                if isinstance(obj, DataLoader)
-                else "Wrap it in an object that has them, or pass plain values as "
-                "save(metadata=...)."
-            )
+        for obj in _listed(value):
+            _check_stateful(name, obj, "is" if obj is value else "holds")
+        if not _listed(value):
+            raise UsageError(f"source[{name!r}] is an empty list. Leave it out.")
+        if len(kinds := {_kind(_unwrapped(obj)) for obj in _listed(value)}) > 1:
             raise UsageError(
-                f"source[{name!r}] is a {type(obj).__name__}, with no state_dict and "
-                f"load_state_dict. {remedy}"
+                f"source[{name!r}] mixes parts of the kinds "
+                f"{' and '.join(sorted(kinds))}. Give each kind a key of its own."
             )
     for name in mapping:
         if inner := next((key for key in mapping if key.startswith(f"{name}/")), None):

@@ -15,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format import hashes
-from asyncckpt.format.regions import Region, Shape
+from asyncckpt.format.regions import Packing, Region, Shape, is_packing
 from asyncckpt.format.rules import Cuts, Rule, box_of
 from asyncckpt.strategies.base import Scope, Strategy
 from asyncckpt.strategies.layout import DTensorLayout, Layout, Param, check_plain
@@ -57,9 +57,15 @@ class DTensors(Strategy):
         found = layout.memo.get(key)
         if found is None:
             found = layout.memo[key] = _read_mesh(*key, name, layout)
-        cuts, index, rule = found
+        cuts, packing, index, rule = found
         shape = tuple(spec.shape)
-        region = _region(shape, cuts, index)
+        if packing and not is_packing(packing, shape):
+            raise UnsupportedStateError(
+                f"{name} packs {packing[1]} blocks into {shape[packing[0]]} rows or "
+                f"columns, which {packing[2]} ranks cannot share evenly. Choose a "
+                "tensor-parallel size that divides each block."
+            )
+        region = _region(shape, cuts, packing, index)
         check_plain(local, name)
         if local.shape != region.size and (region.stop or local.numel()):
             raise UnsupportedStateError(
@@ -148,15 +154,15 @@ def _mesh_name(mesh: Any) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _region(shape: Shape, cuts: Cuts, index: int) -> Region:
+def _region(shape: Shape, cuts: Cuts, packing: Packing, index: int) -> Region:
     offset, size = box_of(shape, cuts, index)
-    return Region(offset, size, 0, prod(size))
+    return Region(offset, size, 0, prod(size), (), packing)
 
 
 def _read_mesh(
     mesh: Any, placements: tuple[Any, ...], name: str, layout: Layout
-) -> tuple[Cuts, int, Rule | None]:
-    """The cuts that the placements make, this rank's box, and the rule if one holds."""
+) -> tuple[Cuts, Packing, int, Rule | None]:
+    """Return how the placements divide a tensor, this rank's box, and the rule."""
     ranks = mesh.mesh
     me = layout.ranks[layout.rank]
     if mesh.get_coordinate() is None:
@@ -164,13 +170,21 @@ def _read_mesh(
             f"{name} lies on a mesh that this rank is not part of. Give the "
             "checkpointer only the objects that live on this rank."
         )
-    axes = _cutting_axes(placements, ranks.shape, name)
+    axes, packing = _cutting_axes(placements, ranks.shape, name)
     cuts = tuple((placements[axis].dim, ranks.shape[axis]) for axis in axes)
     others = [axis for axis in range(ranks.ndim) if axis not in axes]
     boxes = ranks.permute(*axes, *others).reshape(prod(n for _, n in cuts), -1).tolist()
     index = next(i for i, holders in enumerate(boxes) if me in holders)
     if any(ranks.shape[axis] > 1 for axis in others) and axes:
         layout.labels.add("replicas")
+    for model in layout.models:
+        # In transformers, ranks may share a batch with no weight cut along that axis.
+        if (getattr(model, "_tp_size", None) or 1) > 1 and (
+            grid := getattr(model, "_device_mesh", None)
+        ):
+            for axis, line in _root_lines(grid, me):
+                if axis in _TENSOR_PARALLEL_AXES:
+                    layout.twins = layout.local_ranks(line)
     inside = set(ranks.flatten().tolist())
     for axis, line in _root_lines(mesh, me):
         if axis in _TENSOR_PARALLEL_AXES and len(line) > 1:
@@ -179,8 +193,10 @@ def _read_mesh(
         if inside.intersection(line) == {me} and _repeats_along(axis, layout):
             boxes = [[r + other - me for other in line for r in box] for box in boxes]
     sharing = layout.sharing([sorted(box) for box in boxes])
-    rule = Rule(sharing.group, cuts, 0, 0, sharing.replicas) if sharing else None
-    return cuts, index, rule
+    rule = None
+    if sharing:
+        rule = Rule(sharing.group, cuts, replicas=sharing.replicas, packing=packing)
+    return cuts, packing, index, rule
 
 
 def _repeats_along(axis: str, layout: Layout) -> bool:
@@ -198,26 +214,35 @@ def _repeats_along(axis: str, layout: Layout) -> bool:
     )
 
 
-def _cutting_axes(placements: tuple[Any, ...], sizes: Shape, name: str) -> list[int]:
-    """The mesh axes that cut the tensor, in the order in which they do."""
+def _cutting_axes(
+    placements: tuple[Any, ...], sizes: Shape, name: str
+) -> tuple[list[int], Packing]:
+    """Return the mesh axes that cut the tensor, in their order, and its packing."""
     order: list[int] = []
+    packing: Packing = ()
     for axis in reversed(range(len(placements))):
         placement = placements[axis]
-        if type(placement) is Shard:
-            order.insert(0, axis)
-        elif isinstance(placement, _StridedShard):
-            # It cuts the parts that later axes have made of the same dimension.
-            at, parts = 0, 1
-            while parts < placement.split_factor and at < len(order):
-                if placements[order[at]].dim == placement.dim:
-                    parts *= sizes[order[at]]
-                at += 1
-            if parts != placement.split_factor:
-                raise _unknown(name, placements)
-            order.insert(at, axis)
-        elif type(placement) is not Replicate:
+        if type(placement) is Replicate:
+            continue
+        if not (type(placement) is Shard or isinstance(placement, _StridedShard)):
             raise _unknown(name, placements)
-    return order
+        # A strided shard cuts the parts that later axes have made of its dimension.
+        factor, at, parts = int(getattr(placement, "split_factor", 1)), 0, 1
+        while parts < factor and at < len(order):
+            if placements[order[at]].dim == placement.dim:
+                parts *= sizes[order[at]]
+            at += 1
+        is_first = all(placements[later].dim != placement.dim for later in order)
+        if parts != factor and is_first and not packing:
+            # With no such axis, the parts are the blocks of a packed weight.
+            if sizes[axis] > 1:
+                packing = placement.dim, factor, sizes[axis]
+        elif parts != factor or (
+            packing and packing[0] == placement.dim and factor == 1 < sizes[axis]
+        ):
+            raise _unknown(name, placements)
+        order.insert(at, axis)
+    return order, packing
 
 
 def _root_lines(mesh: Any, me: int) -> list[tuple[str, list[int]]]:
@@ -237,6 +262,5 @@ def _root_lines(mesh: Any, me: int) -> list[tuple[str, list[int]]]:
 def _unknown(name: str, placements: object) -> UnsupportedStateError:
     return UnsupportedStateError(
         f"{name} is a DTensor with the placements {placements}, which asyncckpt cannot "
-        "address. Redistribute it to Shard or Replicate, or use a tensor-parallel plan "
-        "without packed weights."
+        "address. Redistribute it to Shard or Replicate."
     )

@@ -42,12 +42,13 @@ class Param(Struct, eq=False):
     announces: bool = False  # scattered, and this is the one rank that reports it
     viewed: bool = False  # `live` is a view of `data` with its own version counter
     stored_as: Param | None = None  # another parameter over the very same memory
+    duplicate: bool = False  # another stage stores it and its optimizer state
 
     def also_called(self, name: str) -> None:
-        if self.name:
-            self.aliases += (name,)
-        else:
+        if not self.name:
             self.name = name
+        elif name != self.name and name not in self.aliases:
+            self.aliases += (name,)
 
 
 class OptimizerParam(Struct, eq=False):
@@ -79,6 +80,8 @@ class Layout:
     )  # the flat ones, by id
     # Weights that a wrapper keeps away from their module: by its id, then by name.
     displaced: dict[int, dict[str, Param]] = field(default_factory=dict)
+    # By a module's id, the global names of the children and tensors that it renumbers.
+    renamed: dict[int, dict[str, str]] = field(default_factory=dict)
     before_load: list[Callable[[], object]] = field(default_factory=list)
     after_load: list[Callable[[], object]] = field(default_factory=list)
     lazy: list[str] = field(default_factory=list)  # tensors that have no shape yet
@@ -86,7 +89,7 @@ class Layout:
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.groups.append(tuple(range(len(self.ranks))))
+        self.groups[:1] = [tuple(range(len(self.ranks)))]
         self._local = {rank: index for index, rank in enumerate(self.ranks)}
         self.everywhere = Rule(replicas=len(self.ranks))
         self.unproven = self.everywhere if len(self.ranks) == 1 else None
@@ -94,15 +97,23 @@ class Layout:
     def local_ranks(self, ranks: Sequence[int]) -> list[int]:
         return [self._local[rank] for rank in ranks if rank in self._local]
 
-    def replicated_over(self, process_group: Any) -> Rule | None:
+    def replicated_over(self, process_group: Any) -> Rule:
         """The rule for a tensor that is the same all over ``process_group``."""
-        members = self.local_ranks(ranks_of(process_group))
-        return self.everywhere if len(members) == len(self.ranks) else None
+        members = sorted(self.local_ranks(ranks_of(process_group)))
+        return Rule(self._number(tuple(members)), replicas=len(members))
+
+    def is_replicated(self, rule: Rule | None) -> bool:
+        """Whether several ranks each hold the whole of a tensor with this rule."""
+        return rule is not None and rule.replicas == len(self.groups[rule.group]) > 1
+
+    def spans_all(self, rule: Rule | None) -> bool:
+        """Whether the rule is over all ranks, and not a stage or an expert group."""
+        return rule is not None and len(self.groups[rule.group]) == len(self.ranks)
 
     def sharing(self, slots: Sequence[Sequence[int]]) -> Sharing | None:
         """How a tensor is shared, given the global ranks that hold each of its slots.
 
-        None if some rank is left over: it holds another tensor under the same name.
+        None if the slots have unequal numbers of ranks that take part.
         """
         held = [self.local_ranks(slot) for slot in slots]
         if not all(held):
@@ -113,11 +124,14 @@ class Layout:
                 "them all."
             )
         group = tuple(rank for slot in held for rank in slot)
-        if sorted(group) != list(self.groups[0]) or len(set(map(len, held))) > 1:
+        if len(set(map(len, held))) > 1:
             return None
+        return Sharing(self._number(group), len(held[0]), group.index(self.rank))
+
+    def _number(self, group: Group) -> int:
         if group not in self.groups:
             self.groups.append(group)
-        return Sharing(self.groups.index(group), len(held[0]), group.index(self.rank))
+        return self.groups.index(group)
 
     def sharded_over(self, process_group: Any) -> tuple[Sharing | None, int]:
         """For one slot on each rank of a group: the sharing, and this rank's slot."""

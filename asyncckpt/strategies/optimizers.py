@@ -75,6 +75,8 @@ class OptimizerView:
     keeps_tensors: bool = False
     holders: list[OptimizerParam] = field(default_factory=list)  # one for each slot
     family: Family | None = None
+    name: str = ""
+    part: int = 0  # its place in the list that has this name
 
     def group_names(self) -> list[list[str]]:
         names: list[list[str]] = [[] for _ in self.inner.param_groups]

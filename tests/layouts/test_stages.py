@@ -76,11 +76,24 @@ def test_the_same_split_resumes(saved):
 
 
 @pytest.mark.parametrize("split", [[(0, 1, 2, 3)], [(0, 1, 2), (3,)]], ids=["4", "3+1"])
-def test_another_split_is_refused_by_name(saved, split):
-    path, kind, _ = saved
-    for error in run_ranks(len(split), load, path, kind, split):
-        assert "valid only in the layout that saved it" in error
-        assert "model" in error
+def test_another_split_is_filled_by_key(saved, split):
+    path, kind, (first, second) = saved
+    loaded = run_ranks(len(split), load, path, kind, split)
+    found = {key: value for state in loaded for key, value in state.items()}
+    torch.testing.assert_close(found, {**first, **second}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("split", "named"),
+    [
+        ([(0, 1, 2)], "Only in the checkpoint:\n  model/3.weight"),
+        ([(0, 1, 2), (3, 4)], "Not in the checkpoint:\n  model/4.weight"),
+    ],
+    ids=["fewer", "more"],
+)
+def test_layers_that_only_one_side_has_are_refused_by_name(saved, split, named):
+    for error in run_ranks(len(split), load, *saved[:2], split):
+        assert named in error
 
 
 def test_stages_under_the_same_keys_are_not_taken_for_the_whole(tmp_path):

@@ -3,40 +3,58 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
-from asyncckpt import strategies
 from asyncckpt.errors import DamagedCheckpointError
-from asyncckpt.format import values
 from asyncckpt.format.dtypes import is_float, torch_dtype
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Shape, strides_of, whole
+from asyncckpt.format.renames import Renames
 from asyncckpt.state.job import Job
-from asyncckpt.state.packing import Packed, PackedTensor, tensor_name
+from asyncckpt.state.restore.stored import SavedPart, StoredState
 from asyncckpt.strategies.layout import DTYPE_NAMES, Param
+from asyncckpt.strategies.optimizers import OptimizerView
 
 Step = Callable[[], None]
+BOUND = "Stored for each rank apart"
+
+
+class GroupSource(NamedTuple):
+    """Group ``number`` of the ``total`` that one saved optimizer had."""
+
+    part: SavedPart
+    number: int
+    total: int
 
 
 class Context:
     """Collects the plan. Planning may allocate, but changes nothing live."""
 
-    def __init__(self, job: Job, saved: Saved) -> None:
+    def __init__(
+        self,
+        job: Job,
+        saved: Saved,
+        renames: Renames,
+        wanted: Collection[str],
+        strict: bool,
+    ) -> None:
         manifest, layout = saved.manifest, job.layout
-        self.job, self.saved = job, saved
-        self.same_ranks = (
-            manifest.world_size == len(layout.ranks)
-            and manifest.tensor_parallel == job.tensor_parallel
+        self.job, self.saved, self.strict = job, saved, strict
+        # 0.1.0, which judged no weights, saw ranks share a batch only under "TP".
+        is_unknown = manifest.finite is None and "TP" not in job.strategy
+        self.same_ranks = manifest.world_size == len(layout.ranks) and (
+            manifest.tensor_parallel == job.tensor_parallel
+            or (is_unknown and manifest.strategy == job.strategy)
         )
         self.same_layout = self.same_ranks and manifest.strategy == job.strategy
-        # the saved rank whose per-rank state this rank takes
-        self.home = layout.rank if self.same_ranks else 0
+        self.stored = StoredState(saved, layout.rank, self.same_ranks, renames, wanted)
+        self.find = self.stored.find
         self.items: list[ReadItem] = []
         self.notes: list[str] = []
         self.misfits: defaultdict[str, list[str]] = defaultdict(list)  # by reason
@@ -47,28 +65,20 @@ class Context:
         # Each runs before the vote, once the fresh memory is filled, and may refuse.
         # It returns the step that changes the named live object after the vote.
         self.preparations: list[tuple[str, Callable[[], Step]]] = []
-        # By id of an optimizer whose groups differ: the saved number of each, and
-        # how many were saved.
-        self.regrouped: dict[int, tuple[list[int], int]] = {}
+        # By id of an optimizer, the saved group that each of its groups stands for.
+        self.group_sources: dict[int, list[GroupSource]] = {}
+        self._stepped: dict[int, set[str]] = {}
 
-    def find(self, name: str) -> TensorInfo | None:
-        """The stored tensor that this rank should take for ``name``."""
-        listed = self.saved.tensors.get(name)
-        if listed and listed.rule:
-            return listed
-        if own := self.saved.own(self.home).get(name):
-            return own
-        # Under FSDP1 only the ranks that hold some of a weight count its steps.
-        return listed if listed and listed.kind == "counter" else None
+    @cached_property
+    def param_names(self) -> set[str]:
+        return {name for p in self.job.params for name in (p.name, *p.aliases)}
 
-    def stored_weights(self) -> dict[str, TensorInfo]:
-        """The weights and buffers that this rank could take, by each of their names."""
-        shared = {name: t for name, t in self.saved.tensors.items() if t.rule}
-        return {
-            name: tensor
-            for name, tensor in (shared | self.saved.own(self.home)).items()
-            if tensor.kind in ("weight", "buffer")
-        }
+    def stepped_names(self, view: OptimizerView) -> set[str]:
+        """Return the names of the weights that an optimizer updates."""
+        if id(view) not in self._stepped:
+            params = (param for holder in view.holders for param, _ in holder.members)
+            self._stepped[id(view)] = {n for p in params for n in (p.name, *p.aliases)}
+        return self._stepped[id(view)]
 
     def fits(self, stored: TensorInfo, param: Param, name: str) -> bool:
         """Whether ``stored`` can fill ``param``'s layout. If not, record the reason."""
@@ -77,18 +87,25 @@ class Context:
                 f"{name} is {list(stored.shape)} in the checkpoint, "
                 f"{list(param.shape)} here"
             )
-        elif self.saved.is_bound_to_ranks(stored) and (
-            param.rule or not self.same_ranks
-        ):
+        elif self.stored.is_bound(stored) and not self._is_held_alike(stored, param):
             self.refuse_recut(name)
         else:
             return True
         return False
 
+    def _is_held_alike(self, stored: TensorInfo, param: Param) -> bool:
+        """Whether the ranks that stored this copy are those that hold ``param``."""
+        layout = self.job.layout
+        if not self.stored.is_own(stored) or layout.spans_all(param.rule):
+            return False
+        if stored.rule and param.rule:
+            return {*self.saved.holders(stored)} == {*layout.groups[param.rule.group]}
+        return True
+
     def refuse_recut(self, name: str) -> None:
         manifest = self.saved.manifest
         self.misfits[
-            "Stored for each rank apart, and valid only in the layout that saved it "
+            f"{BOUND}, and valid only in the layout that saved it "
             f"({manifest.strategy} on {manifest.world_size} ranks)"
         ].append(name)
 
@@ -123,83 +140,3 @@ class Context:
         )
         self.items.append(ReadItem(stored, whole(stored.shape), data, live=False))
         return data
-
-    def packed(self, component: str) -> Packed | None:
-        raw = self.saved.index(self.home).values.get(component)
-        packed: Packed | None = None if raw is None else values.parse(raw, Packed)
-        return packed
-
-    def tensors_of(
-        self, packed: Packed, templates: dict[str, Tensor] | None = None
-    ) -> list[Tensor] | None:
-        """Fresh tensors for those among the values, or None if one does not fit."""
-        found = [self._tensor(d, (templates or {}).get(d.name)) for d in packed.tensors]
-        pairs = zip(found, packed.tensors, strict=True)
-        tensors = [_dressed(tensor, d) for tensor, d in pairs if tensor is not None]
-        return tensors if len(tensors) == len(found) else None
-
-    def _tensor(
-        self, described: PackedTensor, template: Tensor | None
-    ) -> Tensor | None:
-        name, spread, layout = described.name, described.spread, self.job.layout
-        stored = self.find(name)
-        if stored is None:
-            raise DamagedCheckpointError(f"its values refer to {name}, which it lacks")
-        device = self._device_of(described)
-        dtype = torch_dtype(stored.dtype)
-        tensor: DTensor | None
-        if spread and described.local:
-            tensor = strategies.dtensor_strategy().rebuild(
-                spread, self.fresh(stored, device, described.order), layout
-            )
-        elif isinstance(template, DTensor):
-            tensor = torch.empty_like(template, dtype=dtype, requires_grad=False)  # type: ignore[assignment]
-        elif spread and (template is None or self.saved.is_bound_to_ranks(stored)):
-            local = torch.empty(spread.local_shape, dtype=dtype, device=device)
-            tensor = strategies.dtensor_strategy().rebuild(spread, local, layout)
-        else:
-            return self.fresh(stored, device, described.order)
-        if tensor is None:
-            self.refuse_recut(name)
-        elif not described.local:
-            param = strategies.dtensor_strategy().place(tensor, name, layout)
-            if not self.fits(stored, param, name):
-                return None
-            self.items.append(ReadItem(stored, param.region, param.data, live=False))
-        return tensor
-
-    def _device_of(self, described: PackedTensor) -> torch.device:
-        own, index = self.job.device, described.device_index
-        if not described.on_device:
-            return torch.device("cpu")
-        # A rank that spans several GPUs gets each tensor back where it lay.
-        spans = own.type == "cuda" and self.same_layout
-        if spans and index is not None and 0 <= index < torch.cuda.device_count():
-            return torch.device("cuda", index)
-        return own
-
-
-def _dressed(tensor: Tensor, described: PackedTensor) -> Tensor:
-    """Make the tensor a parameter, or require gradients, as when it was saved."""
-    learns = described.requires_grad and (
-        tensor.is_floating_point() or tensor.is_complex()
-    )
-    if described.is_parameter:
-        return nn.Parameter(tensor, learns)
-    return tensor.detach().requires_grad_() if learns else tensor
-
-
-def tensors_in(state: Any, component: str) -> dict[str, Tensor]:
-    """The tensors in a live ``state_dict``, under the names that a save gives them."""
-    found: dict[str, Tensor] = {}
-    seen: set[int] = set()
-    taken: set[str] = set()
-
-    def take(tensor: Tensor, path: tuple[object, ...]) -> int:
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            found[tensor_name(component, path, taken)] = tensor
-        return 0
-
-    values.encode(state, component, take)
-    return found

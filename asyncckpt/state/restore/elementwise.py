@@ -18,7 +18,6 @@ from asyncckpt.strategies.optimizers import (
     Family,
     OptimizerView,
     Slot,
-    state_name,
 )
 
 
@@ -95,7 +94,7 @@ class Elementwise:
             found = []
             for param, at, name in members:
                 stored = (
-                    self._context.find(state_name(self._name, name, key))
+                    self._context.stored.find_state(self._name, name, key)
                     if name
                     else None
                 )
@@ -155,7 +154,7 @@ class Elementwise:
 
     def _counters_of(self, names: dict[str, None], key: str) -> list[Tensor]:
         found = (
-            self._context.find(state_name(self._name, name, key)) for name in names
+            self._context.stored.find_state(self._name, name, key) for name in names
         )
         return [
             self._context.fresh(stored)

@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asyncckpt.errors import DamagedCheckpointError, MismatchError, format_truncated
+from asyncckpt.errors import MismatchError, format_truncated
 from asyncckpt.format import values
 from asyncckpt.state.extras import Extras, Keys
+from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.packing import ModelDetails
 from asyncckpt.state.restore import meaning
-from asyncckpt.state.restore.context import Context, Step, tensors_in
+from asyncckpt.state.restore.context import Context, Step
+from asyncckpt.state.restore.model_parts import join_model
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
 from asyncckpt.state.restore.own_code import (
     OwnLoad,
@@ -25,36 +27,34 @@ from asyncckpt.state.restore.own_code import (
     readers,
 )
 from asyncckpt.state.restore.resize import plan_resizes, zeros
+from asyncckpt.state.restore.tensors import LiveValue
 from asyncckpt.strategies import local_of
 
 
-def plan_extras(context: Context, name: str, live: Extras | None) -> None:
+def plan_extras(context: Context, view: ModelView, live: Extras | None) -> None:
     """Plan the extra state. ``live`` is what saving code gives now, if it runs."""
-    view, packed = context.job.models[name], context.packed(name)
-    if packed is None:
+    name, joined = view.name, join_model(context, view, live)
+    if joined is None:
         return
-    nodes, details = packed.value, meaning.details_in(context, name)
-    if not (isinstance(nodes, dict) and all(type(n) is dict for n in nodes.values())):
-        raise DamagedCheckpointError(f"the extra state of {name} is malformed")
-    templates = None
-    if live and any(tensor.spread for tensor in packed.tensors):
-        templates = tensors_in(live.entries, name)
-    tensors = context.tensors_of(packed, templates)
+    nodes, details, templates = joined.nodes, joined.details, None
+    if live and any(tensor.spread for tensor in joined.tensors.described):
+        templates = LiveValue(live.entries, name).templates(nodes)
+    tensors = joined.tensors.plan(templates)
     if tensors is None:
         return
-    nodes = _fitting(context, name, nodes, tensors, live)
+    nodes = _fitting(context, view, nodes, tensors, live)
     resized = {}
     if any(readers(view)):
         blank = [zeros(tensor.shape, tensor.dtype) for tensor in tensors]
         trial = SavedModel({}, {}, None)
         with suppress(Exception):  # A user's codec may not take zeros.
-            trial = _decoded(context, name, nodes, details, blank)
-        resized = plan_resizes(context, name, trial)
+            trial = _decoded(view, nodes, details, blank)
+        resized = plan_resizes(context, view, trial)
 
     def prepare() -> Step:
-        saved = _decoded(context, name, nodes, details, tensors)
+        saved = _decoded(view, nodes, details, tensors)
         restore_adapters = meaning.prepare_adapters(
-            context, name, details, tensors, nodes.keys()
+            context, view, details, tensors, nodes.keys()
         )
 
         def apply() -> None:
@@ -69,7 +69,7 @@ def plan_extras(context: Context, name: str, live: Extras | None) -> None:
                     "derives from them."
                 )
             if load.unread:
-                _fill_unread(context, name, load.unread)
+                _fill_unread(context, view, load.unread)
             restore_adapters()
 
         return apply
@@ -78,29 +78,28 @@ def plan_extras(context: Context, name: str, live: Extras | None) -> None:
 
 
 def _decoded(
-    context: Context,
-    name: str,
+    view: ModelView,
     nodes: dict[str, Any],
     details: ModelDetails | None,
     tensors: list[Tensor],
 ) -> SavedModel:
-    entries = by_path(context.job.models[name], values.decode(nodes, tensors))
+    entries = by_path(view, values.decode(nodes, tensors))
     if details is None:
         return SavedModel(entries, {}, None)
     decoded = values.decode(details.keys, tensors)
-    keys = values.convert(decoded, dict[str, Keys], f"the keys of {name} are")
+    keys = values.convert(decoded, dict[str, Keys], f"the keys of {view.name} are")
     return SavedModel(entries, keys, details.versions)
 
 
 def _fitting(
     context: Context,
-    name: str,
+    view: ModelView,
     nodes: dict[str, Any],
     tensors: list[Tensor],
     live: Extras | None,
 ) -> dict[str, Any]:
     """Report the modules whose entries do not fit, and return those of the others."""
-    view = context.job.models[name]
+    name = view.name
     custom = {each.name: each for each in view.custom_modules}
     outer = list(readers(view))
     fitting = {}
@@ -171,9 +170,9 @@ def _other_form(
     return ""
 
 
-def _fill_unread(context: Context, name: str, unread: dict[str, Any]) -> None:
+def _fill_unread(context: Context, view: ModelView, unread: dict[str, Any]) -> None:
     """Copy entries that no code read into the live tensors that they were made from."""
-    view, layout = context.job.models[name], context.job.layout
+    name, layout = view.name, context.job.layout
 
     def unequal() -> dict[str, Any]:
         live = by_path(view, read_loaded(view, layout).entries)

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from asyncckpt.errors import format_truncated
 from asyncckpt.state.restore.context import Context
+from asyncckpt.state.restore.optimizer_parts import JoinedOptimizer, names_of
 from asyncckpt.strategies.layout import Param
-from asyncckpt.strategies.optimizers import OptimizerView, SavedGroup
+from asyncckpt.strategies.optimizers import OptimizerView
 
 # These choose a kernel for this machine, and say nothing about the run.
 _KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+# In a group of experts, DeepSpeed says with these which ranks hold them.
+_LAYOUT_OPTIONS = ("moe", "name")
 # The lists in torch's schedulers that have an entry for each group.
 _PER_GROUP = (
     "base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs",
@@ -22,10 +25,13 @@ _PER_GROUP = (
 
 class Groups:
     def __init__(
-        self, context: Context, name: str, view: OptimizerView, saved: list[SavedGroup]
+        self, context: Context, view: OptimizerView, joined: JoinedOptimizer
     ) -> None:
-        self._context, self._name, self._view = context, name, view
-        self.numbers = {p: n for n, group in enumerate(saved) for p in group.params}
+        self._context, self._name, self._view = context, view.name, view
+        saved = joined.value.groups
+        self.numbers = {
+            p: n for n, g in reversed([*enumerate(saved)]) for p in g.params
+        }
         # For each live group, the saved ones that its parameters were in.
         self._sources: list[list[int]] = [[] for _ in view.inner.param_groups]
         for slot, holder in zip(view.slots, view.holders, strict=True):
@@ -37,20 +43,20 @@ class Groups:
         for index, names in enumerate(view.group_names()):
             if not names and index < len(saved) and not saved[index].params:
                 self._sources[index].append(index)
-        if saved and self._sources != [[n] for n in range(len(saved))]:
-            firsts = [
-                (s or [min(i, len(saved) - 1)])[0] for i, s in enumerate(self._sources)
+        self.is_regrouped = bool(saved) and self._sources != [
+            [n] for n in range(len(saved))
+        ]
+        if saved:
+            context.group_sources[id(view.inner)] = [
+                joined.sources[(sources or [min(index, len(saved) - 1)])[0]]
+                for index, sources in enumerate(self._sources)
             ]
-            context.regrouped[id(view.inner)] = firsts, len(saved)
 
     def saved_name(self, param: Param) -> str | None:
         """What the saved optimizer called ``param``. A tied one has several names."""
         if param.name in self.numbers:
             return param.name
-        names = list(param.aliases)
-        stored = self._context.find(param.name)
-        if stored and param.stored_as is None:
-            names += [stored.name, *stored.aliases]
+        names = names_of(self._context, param)
         return next((name for name in names if name in self.numbers), None)
 
     def options(
@@ -66,6 +72,8 @@ class Groups:
         for index, sources in enumerate(self._sources):
             first, *others = [saved[number] for number in sources] or [{}]
             options = {k: v for k, v in first.items() if k not in (*keep, "params")}
+            for key in _LAYOUT_OPTIONS if "moe" in options else ():
+                options.pop(key, None)
             if unequal := [
                 key for key, value in options.items()
                 if any(repr(other.get(key)) != repr(value) for other in others)
@@ -143,12 +151,24 @@ class OptionSetter:
         return (live if was_shared else live.clone()).fill_(float(value))
 
 
-def regroup_scheduler(state: Any, numbers: list[int], saved_count: int) -> None:
-    """Give each live group the entries of the saved group that it stands for."""
-    if not isinstance(state, dict):
+def regroup_scheduler(state: Any, sources: list[tuple[Any, int, int]]) -> None:
+    """Give each live group the entries of the saved group that it stands for.
+
+    For each, ``sources`` has a scheduler's state, the group's number, and the total.
+    """
+    if not all(isinstance(each, dict) for each in (state, *(s[0] for s in sources))):
         return
     for key in _PER_GROUP:
-        if isinstance(state.get(key), list) and len(state[key]) == saved_count:
-            state[key] = [state[key][number] for number in numbers]
-    for inner in state.get("_schedulers", ()):
-        regroup_scheduler(inner, numbers, saved_count)
+        if all(
+            isinstance(saved.get(key), list) and len(saved[key]) == total
+            for saved, _, total in sources
+        ):
+            state[key] = [saved[key][number] for saved, number, _ in sources]
+    chained = state.get("_schedulers", ())
+    if all(
+        len(saved.get("_schedulers", ())) == len(chained) for saved, _, _ in sources
+    ):
+        for at, inner in enumerate(chained):
+            regroup_scheduler(
+                inner, [(s["_schedulers"][at], n, t) for s, n, t in sources]
+            )

@@ -4,37 +4,46 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
-import msgspec
 from torch import Tensor
 
 from asyncckpt.errors import format_truncated
 from asyncckpt.format import values
 from asyncckpt.state import adapters
 from asyncckpt.state.guard import Subtree
+from asyncckpt.state.models import ModelView
 from asyncckpt.state.packing import ModelDetails
 from asyncckpt.state.restore.context import Context, Step
+from asyncckpt.state.restore.model_parts import details_in
 
 
-def details_in(context: Context, name: str) -> ModelDetails | None:
-    packed = context.packed(name)
-    if packed is None or packed.details is msgspec.UNSET:
-        return None
-    return values.convert(packed.details, ModelDetails, f"the details of {name} are")
-
-
-def compare_trained(context: Context, name: str) -> None:
+def compare_trained(context: Context, view: ModelView) -> None:
     """Say which weights train here but did not in the saved run, and the reverse."""
-    if (details := details_in(context, name)) is None:
-        return
-    lists_frozen = details.trained is None
-    listed = set(details.frozen if details.trained is None else details.trained)
+
+    @cache
+    def listed_by(rank: int) -> tuple[bool, set[str]] | None:
+        """Return whether the rank listed its frozen weights, and those that it did."""
+        parts = context.stored.parts(view.name, rank)
+        if not (details := parts and details_in(view.name, parts[0])):
+            return None
+        lists_frozen = details.trained is None
+        return lists_frozen, set(
+            details.frozen if lists_frozen else details.trained or ()
+        )
+
     changed: dict[bool, list[str]] = {True: [], False: []}
-    for param in context.job.models[name].weights:
-        stored = context.find(param.name)
-        if stored and 0 not in stored.shape:
-            is_listed = not listed.isdisjoint((param.name, stored.name))
+    for param in view.weights:
+        stored, origin = context.find(param.name), context.stored.origin(param.name)
+        if not (stored and origin) or 0 in stored.shape:
+            continue
+        rank = context.stored.home
+        if not context.stored.is_covered:
+            rank = context.saved.holders(stored)[0]
+        if found := listed_by(rank):
+            lists_frozen, listed = found
+            is_listed = not listed.isdisjoint((origin.name, stored.name))
             if (is_listed == lists_frozen) != param.frozen:
                 changed[param.frozen].append(param.name)
     for frozen, names in changed.items():
@@ -49,7 +58,7 @@ def compare_trained(context: Context, name: str) -> None:
 
 def prepare_adapters(
     context: Context,
-    name: str,
+    view: ModelView,
     details: ModelDetails | None,
     tensors: list[Tensor],
     self_saving: Collection[str],
@@ -58,10 +67,10 @@ def prepare_adapters(
 
     A layer is left merged or unmerged, as the program had it before the load.
     """
-    layers = context.job.models[name].adapters
+    name, layers = view.name, view.adapters
     if details is None or not layers:
         return lambda: None
-    _compare_settings(context, name, details)
+    _compare_settings(context, view, details)
     states = values.decode(details.adapters, tensors)
     layers = {
         prefix: layer
@@ -101,8 +110,8 @@ def _merge_only(layer: Any, names: Any) -> None:
         layer.merge(adapter_names=names)
 
 
-def _compare_settings(context: Context, name: str, details: ModelDetails) -> None:
-    layers = context.job.models[name].adapters
+def _compare_settings(context: Context, view: ModelView, details: ModelDetails) -> None:
+    name, layers = view.name, view.adapters
     changed = defaultdict(list)
     for saved in details.settings:
         for prefix in filter(layers.__contains__, saved.layers):

@@ -4,27 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
+
+from asyncckpt.errors import MismatchError
+from asyncckpt.format.dtypes import torch_dtype
+from asyncckpt.format.manifest import STAGES
 from asyncckpt.format.pieces import ReadItem, TensorInfo
-from asyncckpt.state.restore.context import Context
+from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.strategies.layout import Param
 
 MISSING = "Not in the checkpoint"
 UNEXPECTED = "Only in the checkpoint"
+_APART = "Tied here, but apart in the checkpoint"
 
 
 def plan_weights(context: Context, components: Collection[str]) -> None:
     """Plan the weights of ``components``, shared ones included."""
     job = context.job
     prefixes = tuple(f"{name}/" for name in components)
-    live = set()
-    buffers = {id(param) for view in job.models.values() for param in view.buffers}
+    buffers = {id(param) for view in job.models for param in view.buffers}
     for param in job.params:
         names = [n for n in (param.name, *param.aliases) if n.startswith(prefixes)]
-        live.update(names)
+        context.stored.claim(map(context.stored.origin, names))
         if names and param.stored_as is None and param.name not in context.withheld:
             _plan_param(context, param, names, id(param) not in buffers)
-    for name, tensor in context.stored_weights().items():
-        if name.startswith(prefixes) and name not in live:
+    stored = context.stored
+    left = [(n, t) for n, t in stored.weights().items() if not stored.is_claimed(n)]
+    for name, tensor in (*left, *stored.unclaimed_copies()):
+        if name.startswith(prefixes):
             context.misfits[UNEXPECTED].append(f"{name} {list(tensor.shape)}")
 
 
@@ -38,10 +45,10 @@ def _plan_param(
         else:
             context.misfits[MISSING].append(f"{name} {list(param.shape)}")
     if len(found) > 1:
-        context.misfits["Tied here, but apart in the checkpoint"].append(
-            " and ".join(found)
-        )
-        return
+        if not _plan_comparison(context, param, list(found.values())):
+            context.misfits[_APART].append(" and ".join(found))
+            return
+        found = dict([next(iter(found.items()))])
     for stored in found.values():
         if (
             is_weight
@@ -55,13 +62,48 @@ def _plan_param(
             context.items.append(ReadItem(stored, param.region, param.data, param.at))
 
 
+def _plan_comparison(context: Context, param: Param, copies: list[TensorInfo]) -> bool:
+    """Have the copies of a tied weight compared, if stages may each have held one."""
+    manifest = context.saved.manifest
+    if not (manifest.homes or STAGES in manifest.requires) or any(
+        (t.shape, t.dtype) != (param.shape, copies[0].dtype)
+        or context.stored.is_bound(t)
+        for t in copies
+    ):
+        return False
+    dtype, count = torch_dtype(copies[0].dtype), param.region.numel
+    parts = [torch.empty(count, dtype=dtype, device="cpu") for _ in copies]
+    for stored, data in zip(copies, parts, strict=True):
+        context.items.append(ReadItem(stored, param.region, data, live=False))
+
+    def prepare() -> Step:
+        first, *others = (data.view(torch.uint8) for data in parts)
+        if not all(torch.equal(first, other) for other in others):
+            names = " and ".join(stored.name for stored in copies)
+            what = f"{_APART}, with unequal values: {names}."
+            if context.strict:
+                raise MismatchError(
+                    f"{what} Nothing was changed. Untie them, or pass strict=False to "
+                    "take the first."
+                )
+            context.notes.append(f"{what} The first was taken.")
+        return lambda: None
+
+    context.preparations.append((param.name, prepare))
+    return True
+
+
 def _one_copy(context: Context, param: Param, stored: TensorInfo) -> TensorInfo:
     """Choose among the copies of a weight that each rank's forward pass had changed."""
-    ranks = len(context.job.layout.ranks)
-    if context.same_ranks and (param.rule is None or param.rule.replicas == ranks):
+    is_whole = param.rule is None or context.job.layout.is_replicated(param.rule)
+    if is_whole and (context.stored.is_own(stored)):
         param.rule = None  # Its optimizer state is each rank's own too.
         return stored
+    if context.saved.is_shared(stored):
+        return stored
+    first = context.saved.tensors.get(stored.name, stored)
     context.notes.append(
-        f"Each saved rank had changed its own copy of {param.name}. This is rank 0's."
+        f"Each saved rank had changed its own copy of {param.name}. This is rank "
+        f"{first.home}'s."
     )
-    return context.saved.own(0).get(stored.name, stored)
+    return first

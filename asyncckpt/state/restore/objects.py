@@ -11,30 +11,90 @@ from msgspec import UNSET
 from asyncckpt import rng, strategies
 from asyncckpt.data import stateful_loaders
 from asyncckpt.data.positions import NO_POSITION
-from asyncckpt.errors import format_truncated
 from asyncckpt.format import values
-from asyncckpt.state.guard import HeldWeights, run_guarded
 from asyncckpt.state.launch import Candidates, is_scheduler
-from asyncckpt.state.packing import Packed
-from asyncckpt.state.restore.context import Context, Step, tensors_in
+from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.groups import regroup_scheduler
 from asyncckpt.state.restore.models import MISSING
 from asyncckpt.state.restore.settings import compare_scheduler, saved_launch
+from asyncckpt.state.restore.stateful import StatefulLoad
+from asyncckpt.state.restore.stored import SavedPart
+from asyncckpt.state.restore.tensors import TensorList
+from asyncckpt.state.sources import Member
 from asyncckpt.strategies.base import Engine
 
 
-def plan_object(context: Context, name: str) -> None:
-    member, saved = context.job.objects[name], context.saved.manifest.components[name]
-    obj, live_type = member.obj, type(member.obj).__name__
-    if saved.type != live_type:
+def is_opaque(member: Member) -> bool:
+    """Whether it is an object of the program's own, which may hold any tensors."""
+    obj = member.obj
+    # A loader's state_dict would start its workers.
+    return member.kind == "object" and not (
+        stateful_loaders.is_loader(obj) or is_scheduler(obj)
+    )
+
+
+def plan_stateful(
+    context: Context, load: StatefulLoad, shared: set[int | None]
+) -> None:
+    name, obj = load.member.name, load.member.obj
+    if _is_of_saved_type(context, load.member) and (planned := load.plan(shared)):
+
+        def prepare() -> Step:
+            context.notes += stateful_loaders.lost_in(obj)
+            return partial(obj.load_state_dict, values.decode(*planned))
+
+        context.preparations.append((name, prepare))
+
+
+def plan_object(context: Context, member: Member) -> None:
+    name, obj = member.name, member.obj
+    parts = context.stored.candidates(name, member.part)
+    if not _is_of_saved_type(context, member):
+        return
+    if not parts:
+        context.misfits[MISSING].append(name)
+    elif member.kind == "scheduler" or is_scheduler(obj):
+        _plan_scheduler(context, member, parts[0])
+    else:
+        _plan_values(
+            context, name, parts[0], partial(_prepare, context, member, parts[0])
+        )
+
+
+def _prepare(context: Context, member: Member, part: SavedPart, state: Any) -> Step:
+    obj, details = member.obj, part.packed.details
+    if member.kind == "scaler" and obj.is_enabled() and not state:
+        context.notes.append(
+            f"{member.name} was off in the saved run, so it starts afresh."
+        )
+        return lambda: None
+    if stateful_loaders.is_loader(obj):
+        shape, world = (
+            None if details is UNSET else details,
+            context.saved.manifest.world_size,
+        )
+        return lambda: context.notes.extend(
+            stateful_loaders.load(obj, state, shape, world)
+        )
+    return partial(obj.load_state_dict, state)
+
+
+def _is_of_saved_type(context: Context, member: Member) -> bool:
+    name, live_type = member.name, type(member.obj).__name__
+    saved, parts = (
+        context.saved.manifest.components[name],
+        context.stored.candidates(name, member.part),
+    )
+    types = [saved.type if p.packed.type is UNSET else p.packed.type for p in parts]
+    if live_type not in (types or [saved.type]):
         change = f"{name} is a {saved.type} in the checkpoint, a {live_type} here"
-        others = (type(other.obj).__name__ for other in context.job.objects.values())
+        others = (type(o.obj).__name__ for o in context.job.objects if o.name != name)
         if member.kind == "scheduler":
             context.misfits["Types differ"].append(change)
-            return
+            return False
         if member.kind == "object" and saved.type in others:
             context.misfits["Registered in another order"].append(change)
-            return
+            return False
         if member.kind == "object":  # its class may have been renamed
             context.notes.append(f"{change}. It was given that state.")
     if member.pace != saved.pace:
@@ -43,46 +103,64 @@ def plan_object(context: Context, name: str) -> None:
             f"{member.pace}, since accelerate steps it once for each process. The "
             "learning rate goes on from where it was, but its curve bends here."
         )
+    return True
 
-    packed = context.packed(name)
-    if (
-        packed
-        and member.kind == "object"
-        and not stateful_loaders.is_loader(obj)  # whose state_dict starts its workers
-        and not fits_ranks(context, name, obj, packed)
-    ):
+
+def _plan_scheduler(context: Context, member: Member, default: SavedPart) -> None:
+    """Each group's rates come from the scheduler of the optimizer that had it."""
+    name, view = member.name, context.job.optimizer_of(member.obj)
+    groups = context.group_sources.get(id(view.inner), []) if view else []
+    parts = [_scheduler_of(context, member, group.part) or default for group in groups]
+    first = parts[0] if parts else default
+    saved_type, live_type = first.packed.type, type(member.obj).__name__
+    if member.kind == "scheduler" and saved_type not in (UNSET, live_type):
+        context.misfits["Types differ"].append(
+            f"{name} is a {saved_type} in the checkpoint, a {live_type} here"
+        )
+        return
+    tensors = TensorList(context)
+    nodes = {part: tensors.adopt(part, part.packed.value) for part in (first, *parts)}
+    if (planned := tensors.plan()) is None:
         return
 
-    def prepare(state: Any) -> Step:
-        if member.kind == "scheduler" and (
-            regrouped := context.regrouped.get(id(_innermost_optimizer(obj)))
-        ):
-            regroup_scheduler(state, *regrouped)
-        if packed and (member.kind == "scheduler" or is_scheduler(obj)):
-            launch = saved_launch(name, packed)
-            return partial(_load_scheduler, context, name, state, launch)
-        if member.kind == "scaler" and obj.is_enabled() and not state:
-            context.notes.append(
-                f"{name} was off in the saved run, so it starts afresh."
+    def prepare() -> Step:
+        states = {part: values.decode(node, planned) for part, node in nodes.items()}
+        if groups and member.kind == "scheduler":
+            pairs = zip(parts, groups, strict=True)
+            regroup_scheduler(
+                states[first], [(states[p], g.number, g.total) for p, g in pairs]
             )
-            return lambda: None
-        if packed and stateful_loaders.is_loader(obj):
-            shape = None if packed.details is UNSET else packed.details
-            world = context.saved.manifest.world_size
-            return lambda: context.notes.extend(
-                stateful_loaders.load(obj, state, shape, world)
-            )
-        context.notes += stateful_loaders.lost_in(obj)
-        return partial(obj.load_state_dict, state)
+        launch = saved_launch(name, first.packed)
+        return partial(_load_scheduler, context, member, states[first], launch)
 
-    plan_values(context, name, prepare, obj)
+    context.preparations.append((name, prepare))
+
+
+def _scheduler_of(
+    context: Context, member: Member, optimizer: SavedPart
+) -> SavedPart | None:
+    """Return the saved part of ``member`` that set the rates of ``optimizer``."""
+    parts = context.stored.parts(member.name, optimizer.rank)
+    linked = [
+        part for part in parts if part.packed.optimizer == optimizer.number
+    ] or parts
+    # One optimizer may have had several, which differ in their class or their place.
+    live_type = type(member.obj).__name__
+    return min(
+        linked,
+        key=lambda p: (
+            p.packed.type not in (UNSET, live_type),
+            p.number != member.part,
+        ),
+        default=None,
+    )
 
 
 def plan_engine_counters(context: Context) -> None:
     """Give a DeepSpeed engine the optimizer's count, if the saved run had no engine."""
     job, manifest = context.job, context.saved.manifest
-    for name, member in job.objects.items():
-        if not member.engine or name in manifest.components:
+    for member in job.objects:
+        if not member.engine or (name := member.name) in manifest.components:
             continue
         counts = [
             context.fresh(stored)
@@ -109,6 +187,12 @@ def _prepare_count(engine: Engine, counts: list[Any]) -> Step:
 def plan_rng(context: Context, name: str) -> None:
     device, layout = context.job.device, context.job.layout
 
+    whose = (
+        "those of each stage's first rank"
+        if context.saved.manifest.homes
+        else "rank 0's"
+    )
+
     def prepare(state: Any) -> Step:
         rng.check(state)
         if context.same_ranks:
@@ -116,58 +200,51 @@ def plan_rng(context: Context, name: str) -> None:
         context.notes.append(
             f"The RNG state of the {context.saved.manifest.world_size} saved ranks "
             "does not carry over to this layout, so each rank's was derived afresh. "
-            "Buffers, schedulers and registered objects are rank 0's."
+            f"Buffers, schedulers and registered objects are {whose}."
         )
         return partial(rng.derive, state, min(layout.twins or [layout.rank]), device)
 
-    plan_values(context, name, prepare)
+    _plan_of_rank(context, name, layout.rank if context.same_ranks else 0, prepare)
 
 
-def plan_values(
-    context: Context, name: str, prepare: Callable[[Any], Step], obj: Any = None
+def _plan_of_rank(
+    context: Context, name: str, rank: int, prepare: Callable[[Any], Step]
 ) -> None:
-    packed = context.packed(name)
-    if packed is None:
+    if parts := context.stored.parts(name, rank):
+        _plan_values(context, name, parts[0], prepare)
+    else:
         context.misfits[MISSING].append(name)
-        return
-    moved = context.saved.manifest.strategy != context.job.strategy
-    templates = None
-    # Only the live object knows how its own DTensors lie now.
-    if obj is not None and any(moved or tensor.spread for tensor in packed.tensors):
-        templates = tensors_in(obj.state_dict(), name)
-    if (tensors := context.tensors_of(packed, templates)) is not None:
+
+
+def _plan_values(
+    context: Context, name: str, part: SavedPart, prepare: Callable[[Any], Step]
+) -> None:
+    if (tensors := TensorList(context, part).plan()) is not None:
         context.preparations.append(
-            (name, lambda: prepare(values.decode(packed.value, tensors)))
+            (name, lambda: prepare(values.decode(part.packed.value, tensors)))
         )
 
 
 def _load_scheduler(
-    context: Context, name: str, state: Any, launch: list[Candidates]
+    context: Context, member: Member, state: Any, launch: list[Candidates]
 ) -> None:
-    member = context.job.objects[name]
     member.obj.load_state_dict(state)
     strategies.of(member.obj).finish_load(member.obj, state)
-    compare_scheduler(context, name, launch)
-
-
-def _innermost_optimizer(obj: Any) -> Any:
-    while (inner := getattr(obj, "optimizer", obj)) is not obj:
-        obj = inner
-    return obj
+    compare_scheduler(context, member, launch)
 
 
 def plan_data(context: Context, name: str) -> None:
     job, positions = context.job, context.job.positions
-    has_own = any(
-        stateful_loaders.is_loader(member.obj) for member in job.objects.values()
-    )
+    has_own = any(stateful_loaders.is_loader(member.obj) for member in job.objects)
+    # A rank that has become another stage may have had no loader.
+    is_own = context.same_ranks and not context.stored.is_resplit
 
     def prepare(state: Any) -> Step:
         positions.check(state)
         is_lost = not (state or has_own) and context.saved.manifest.step > 0
 
         def apply() -> None:
-            context.notes += positions.restore(state, same_world=context.same_ranks)
+            context.notes += positions.restore(state, same_world=is_own)
             if is_lost and job.prepared_loaders:
                 context.notes.append(NO_POSITION)
             elif is_lost and not positions.has_loader:
@@ -175,48 +252,4 @@ def plan_data(context: Context, name: str) -> None:
 
         return apply
 
-    plan_values(context, name, prepare)
-
-
-def fits_ranks(context: Context, name: str, obj: Any, packed: Packed) -> bool:
-    """Whether the state for this rank has all that ``obj`` holds here."""
-    manifest = context.saved.manifest
-    given = {tensor.name for tensor in packed.tensors}
-    stored = filter(None, map(context.find, given))
-    differs = any(
-        tensor.kind == "weight" and context.saved.is_bound_to_ranks(tensor)
-        for tensor in stored
-    )
-    if differs and not context.same_ranks:
-        context.refuse_recut(f"the weights in {name}")
-        return False
-    held = HeldWeights(obj)
-    if not (given and (manifest.world_size > 1 or held.storages)):
-        return True
-    try:
-        # Other ranks may not get here, so its state_dict must run no collective.
-        with rng.unchanged(context.job.device):
-            live = tensors_in(run_guarded(obj.state_dict, (), collectives=False), name)
-    except Exception:  # An object need not have any state before its first step.
-        return True
-    lacking = [key for key in live if key not in given]
-    if not lacking:
-        return True
-    is_recut = differs or (held.storages and not context.same_ranks)
-    if is_recut or _elsewhere(context, lacking):
-        context.refuse_recut(format_truncated(lacking, 4))
-        return False
-    context.notes.append(
-        f"The checkpoint has no {format_truncated(lacking, 4)}, so {name} was given "
-        "its state without them."
-    )
-    return True
-
-
-def _elsewhere(context: Context, names: list[str]) -> bool:
-    """Whether another saved rank has one of ``names``."""
-    saved = context.saved
-    return any(
-        not saved.own(rank).keys().isdisjoint(names)
-        for rank in range(saved.manifest.world_size)
-    )
+    _plan_of_rank(context, name, job.layout.rank if is_own else 0, prepare)

@@ -8,34 +8,30 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.state.optimizer_code import has_loading_hooks, is_unchanged
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.groups import OptionSetter
 from asyncckpt.state.restore.models import UNEXPECTED
+from asyncckpt.state.restore.optimizer_parts import JoinedOptimizer
 from asyncckpt.strategies import local_of
-from asyncckpt.strategies.optimizers import OptimizerView, SavedOptimizer, options_of
+from asyncckpt.strategies.optimizers import OptimizerView, options_of
 
 
-def fits(
-    context: Context, name: str, view: OptimizerView, saved: SavedOptimizer
-) -> bool:
+def fits(context: Context, view: OptimizerView, joined: JoinedOptimizer) -> bool:
     """Whether each slot here holds just the elements that a saved one did."""
-    if not isinstance(saved.state_dict, dict):
-        raise DamagedCheckpointError(f"the state of {name} is malformed")
+    name, saved, labels = view.name, joined.value, view.labels()
     component = context.saved.manifest.components[name]
-    labels = view.labels()
     with_state = [label for label in saved.state_dict if label]
-    # L-BFGS keeps vectors over all its parameters, in their order, under the first.
-    by_position = len(with_state) < 2 and (
-        with_state or "whole" in saved.state_dict.get("", ())
-    )
+    by_position = joined.by_position or joined.stateful == 1
     replicated = any(
         p.rule and p.rule.replicas > 1 for h in view.holders for p, _ in h.members
     )
     resized = _resized(context, view, labels)
-    if component.differs_by_rank and not (
-        context.same_layout or (context.same_ranks and not replicated)
+    # Where stages differ, each tensor tells whether it is bound to its rank.
+    if (
+        component.differs_by_rank
+        and not component.staged
+        and not (context.same_layout or (context.same_ranks and not replicated))
     ):
         unplaced = with_state or saved.slots
     elif by_position and (labels != saved.slots or resized):
@@ -57,7 +53,7 @@ def fits(
             context.misfits[reason].append(f"the state of {name} for {label}")
             del saved.state_dict[label]
     if unplaced:
-        context.refuse_recut(f"the state of {name} ({component.type})")
+        context.refuse_recut(f"the state of {name} ({joined.types[0]})")
     return not unplaced
 
 

@@ -14,30 +14,29 @@ from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.elementwise import Elementwise
 from asyncckpt.state.restore.groups import Groups, OptionSetter
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
-from asyncckpt.state.restore.settings import compare_options, saved_launch
+from asyncckpt.state.restore.optimizer_parts import join_optimizer, names_of
+from asyncckpt.state.restore.settings import compare_options
 from asyncckpt.strategies.optimizers import (
     Family,
     OptimizerView,
-    SavedOptimizer,
-    state_name,
     tensor_options,
     type_name,
 )
 
 
-def plan_optimizer(context: Context, name: str) -> None:
-    view, packed = context.job.optimizers[name], context.packed(name)
-    if packed is None:
+def plan_optimizer(context: Context, view: OptimizerView) -> None:
+    name, joined = view.name, join_optimizer(context, view)
+    if joined is None:
         context.misfits[MISSING].append(name)
         return
-    saved = values.convert(packed.value, SavedOptimizer, f"the state of {name} is")
-    saved_type, live_type = (
-        context.saved.manifest.components[name].type,
-        type_name(view.inner),
-    )
+    saved, live_type = joined.value, type_name(view.inner)
+    saved_type = " and a ".join(dict.fromkeys(joined.types))
     same_class = saved_type == live_type
     family = view.family if saved.family else None
-    if not (family.name == saved.family if family else same_class and not saved.family):
+    is_alike = (
+        family.name == saved.family if family else same_class and not saved.family
+    )
+    if joined.is_mixed or not is_alike:
         context.misfits["Types differ"].append(
             f"{name} is a {saved_type} in the checkpoint, a {live_type} here"
         )
@@ -46,22 +45,22 @@ def plan_optimizer(context: Context, name: str) -> None:
         context.notes.append(
             f"The state of a {saved_type} was given to {name}, a {live_type}."
         )
-    groups = Groups(context, name, view, saved.groups)
+    groups = Groups(context, view, joined)
     _compare_params(context, name, view, groups, family)
-    if not family and not opaque.fits(context, name, view, saved):
+    if not family and not opaque.fits(context, view, joined):
         return
-    tensors = context.tensors_of(packed)
+    tensors = joined.tensors.plan()
     if tensors is None:
         return
     state = family and Elementwise(context, name, view, family, groups, same_class)
 
-    launch = groups.for_each(saved_launch(name, packed))
+    launch = groups.for_each(joined.launch)
     # If it was built alike, an option that is a float here and a tensor there changed
     # during the run.
     is_built_otherwise = (
         saved.tensor_options != tensor_options(view.inner)
         or not same_class
-        or id(view.inner) in context.regrouped
+        or groups.is_regrouped
     )
 
     def prepare() -> Step:
@@ -82,7 +81,7 @@ def plan_optimizer(context: Context, name: str) -> None:
             strategies.of(view.inner).finish_load(view.inner)
             if view.after_load:
                 view.after_load()
-            compare_options(context, name, launch)
+            compare_options(context, view, launch)
 
         return apply
 
@@ -124,7 +123,8 @@ def _compare_params(
     matched = set()
     for holder in view.holders:
         for param, _ in holder.members:
-            matched.add(saved_name := groups.saved_name(param))
+            matched.update(names_of(context, param))
+            saved_name = groups.saved_name(param)
             # A weight that the checkpoint lacks altogether is reported as that.
             known = context.find(param.name) and 0 not in param.shape
             if saved_name is None and known and param.live.requires_grad:
@@ -134,7 +134,7 @@ def _compare_params(
     left_out = []
     for saved_name in sorted(groups.numbers.keys() - matched):
         keys = family.moments if family else ()
-        moments = (context.find(state_name(name, saved_name, key)) for key in keys)
+        moments = (context.stored.find_state(name, saved_name, key) for key in keys)
         if any(moment and moment.nbytes for moment in moments):
             context.misfits[UNEXPECTED].append(f"the state of {name} for {saved_name}")
         elif saved_name in learning:

@@ -21,6 +21,7 @@ from asyncckpt.format.dtypes import is_float, torch_dtype
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.state.guard import Subtree
+from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.own_code import SavedModel, call_load, state_for
@@ -29,14 +30,17 @@ from asyncckpt.strategies.layout import DTYPE_NAMES, Param, whole_param
 _COPIED_ELEMENTS = 1 << 20  # Larger tensors are on the meta device in the copy.
 
 
-def plan_resizes(context: Context, name: str, saved: SavedModel) -> dict[str, Tensor]:
+def plan_resizes(
+    context: Context, view: ModelView, saved: SavedModel
+) -> dict[str, Tensor]:
     """Give such tensors fresh memory to load into, and return it by key."""
-    view, layout = context.job.models[name], context.job.layout
-    live = {n for p in (*view.weights, *view.buffers) for n in (p.name, *p.aliases)}
+    name, layout, state = view.name, context.job.layout, context.stored
     absent = {
-        own: stored
-        for own, stored in context.stored_weights().items()
-        if own.startswith(f"{name}/") and own not in live
+        live: stored
+        for own, stored in state.weights().items()
+        if own.startswith(f"{name}/")
+        and not state.is_claimed(own)
+        and (live := state.live_name(own, state.home))
     }
     resized: dict[str, Tensor] = {}
     # An inner module gets its own turn, since an outer one may fail on the copy.
@@ -62,7 +66,7 @@ def plan_resizes(context: Context, name: str, saved: SavedModel) -> dict[str, Te
         }
         if not differing:
             continue
-        adapted = _trial(context, name, reader, subtree, saved, differing)
+        adapted = _trial(context, view, reader, subtree, saved, differing)
         for key, like in adapted.items():
             data = resized[reader.path + key] = torch.empty_like(like)
             if param := params.get(key):
@@ -101,7 +105,7 @@ def _differs(param: Param, stored: TensorInfo) -> bool:
 
 def _redirect(context: Context, param: Param, data: Tensor) -> Tensor:
     """Have ``param`` and its optimizer state planned in the shape of ``data``."""
-    for view in context.job.optimizers.values():
+    for view in context.job.optimizers:
         for holder in view.holders:
             if holder.like is param.data:
                 holder.like = data
@@ -112,7 +116,7 @@ def _redirect(context: Context, param: Param, data: Tensor) -> Tensor:
 
 def _trial(
     context: Context,
-    name: str,
+    view: ModelView,
     reader: CustomModule,
     subtree: Subtree,
     saved: SavedModel,
@@ -121,7 +125,7 @@ def _trial(
     """Load zeros into a copy. Returns its tensors that took the saved shape."""
     if any(s.nbytes > context.saved.manifest.nbytes for s in differing.values()):
         return {}
-    view, layout = context.job.models[name], context.job.layout
+    layout = context.job.layout
     present = {k: t for k, t in subtree.tensors.items() if not is_lazy(t)}
     tensors = {key: zeros(t.shape, t.dtype) for key, t in present.items()} | {
         key: zeros(stored.shape, torch_dtype(stored.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -15,20 +16,28 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import ReadItem
+from asyncckpt.format.renames import Renames
 from asyncckpt.state.extras import Extras, read_extras
+from asyncckpt.state.held import memory_of
 from asyncckpt.state.job import Job
-from asyncckpt.state.restore.context import Context, Step
+from asyncckpt.state.models import ModelView
+from asyncckpt.state.restore.context import BOUND, Context, Step
 from asyncckpt.state.restore.extras import plan_extras
 from asyncckpt.state.restore.meaning import compare_trained
 from asyncckpt.state.restore.models import MISSING, plan_weights
 from asyncckpt.state.restore.objects import (
+    is_opaque,
     plan_data,
     plan_engine_counters,
     plan_object,
     plan_rng,
+    plan_stateful,
 )
 from asyncckpt.state.restore.optimizers import plan_optimizer
 from asyncckpt.state.restore.resize import plan_lazy_params
+from asyncckpt.state.restore.stateful import StatefulLoad
+from asyncckpt.state.restore.stored import Claims
+from asyncckpt.state.sources import is_container
 
 # These come and go with the strategy and the precision.
 _OPTIONAL_KINDS = ("scaler", "counters", "data", "rng")
@@ -36,60 +45,90 @@ _LISTED_MISFITS = 40
 
 
 class Restoration:
-    """Constructing it plans the load, and lists the read items.
+    """Constructing it finds what this rank has a place for: its ``claims``.
 
-    Then fill the items that are not live, ``prepare``, and vote. After that ``begin``,
-    fill the live items, and ``finish``.
+    With those of all ranks, ``plan`` lists the read items. Then fill the items that are
+    not live, ``prepare``, and vote. After that ``begin``, fill the live items, and
+    ``finish``.
     """
 
     def __init__(
-        self, job: Job, saved: Saved, only: Sequence[str] | None, strict: bool
+        self,
+        job: Job,
+        saved: Saved,
+        only: Sequence[str] | None,
+        strict: bool,
+        renames: Renames,
     ) -> None:
-        live = {
-            name: _extras_now(job, name)
-            for name in job.models
-            if only is None or name in only
-        }
-        if any(extras and extras.replaced_tensors for extras in live.values()):
+        def is_asked(name: str) -> bool:
+            return only is None or name in only
+
+        self._extras = [
+            _extras_now(job, v) if is_asked(v.name) else None for v in job.models
+        ]
+        if any(extras and extras.replaced_tensors for extras in self._extras):
             job = job.again()
+        job = _as_saved(job, saved)
         job.note_launch()
-        self._context = context = Context(job, saved)
+        self._only, kinds = only, saved.manifest.components
+        self._stateful = {
+            id(member): StatefulLoad(job, saved, member)
+            for member in job.objects
+            if is_opaque(member) and is_asked(member.name) and member.name in kinds
+        }
+        params = [name for p in job.params for name in (p.name, *p.aliases)]
+        wanted = params + [
+            n for load in self._stateful.values() for n in load.live_names
+        ]
+        self._context = context = Context(job, saved, renames, wanted, strict)
         self._steps: list[tuple[str, Step]] = []
-        names = self._choose(only)
-        self._has_weights = any(name in job.models for name in names)
-        if job.is_accumulating and any(name in job.optimizers for name in names):
+        self._names = self._choose(only)
+        self._has_weights = any(view.name in self._names for view in job.models)
+        context.stored.claim(map(context.stored.origin, params))
+        for load in self._stateful.values():
+            if load.member.name in self._names:
+                load.claim(context)
+        self.claims = context.stored.claims(job.kinds)
+        self.is_full = False
+
+    def plan(self, claims: Claims) -> None:
+        context, job, names = self._context, self._context.job, self._names
+        context.stored.settle(claims)
+        optimizers = [view for view in job.optimizers if view.name in names]
+        if job.is_accumulating and optimizers:
             raise UsageError(
                 "load was called in the middle of gradient accumulation, so the "
                 "gradients so far would enter the next update. Finish the update "
                 "first, or pass only=['model']."
             )
-        resumes = any(name in job.optimizers for name in names)
-        for name in filter(job.models.__contains__, names):
-            plan_extras(context, name, live[name])  # first: it may resize weights
-            if resumes:
-                compare_trained(context, name)
-        for name in filter(job.optimizers.__contains__, names):
+        for view, extras in zip(job.models, self._extras, strict=True):
+            if view.name in names:
+                plan_extras(context, view, extras)  # first: it may resize weights
+                if optimizers:
+                    compare_trained(context, view)
+        for name in dict.fromkeys(view.name for view in optimizers):
             plan_lazy_params(context, name)
-        plan_weights(
-            context, [n for n in names if n in job.models or n in job.optimizers]
-        )
-        for name in names:
-            if name in job.models:
-                continue
-            if name in job.optimizers:
-                plan_optimizer(context, name)
-            elif name in job.objects:
-                plan_object(context, name)
+        kinds = job.kinds
+        plan_weights(context, [n for n in names if kinds[n] in ("model", "optimizer")])
+        for optimizer in optimizers:
+            plan_optimizer(context, optimizer)
+        shared = self._shared_memory()
+        for member in (member for member in job.objects if member.name in names):
+            if load := self._stateful.get(id(member)):
+                plan_stateful(context, load, shared)
             else:
-                (plan_data if name == job.data_name else plan_rng)(context, name)
-        if only is None:
+                plan_object(context, member)
+        for name, plan in ((job.data_name, plan_data), (job.rng_name, plan_rng)):
+            if name in names:
+                plan(context, name)
+        if self._only is None:
             plan_engine_counters(context)
-        if only is None and context.same_layout and job.optimizers:
+        if self._only is None and context.same_layout and job.optimizers:
             context.notes += job.layout.inexact
-        self._report(strict)
-        left = [] if only else self._left_over()
+        self._report(context.strict)
+        left = [] if self._only else self._left_over(claims)
         # Only a job that takes all of a run's state may later delete its checkpoints.
-        self.is_full = only is None and not left and not context.misfits
+        self.is_full = self._only is None and not left and not context.misfits
 
     @property
     def items(self) -> list[ReadItem]:
@@ -163,11 +202,35 @@ class Restoration:
                 context.misfits[MISSING].append(name + hint)
         return names
 
-    def _left_over(self) -> list[str]:
-        context = self._context
-        components = context.saved.manifest.components
-        had = context.saved.index(context.home).values  # ranks may differ in objects
-        absent = [n for n in components if n in had and n not in context.job.kinds]
+    def _shared_memory(self) -> set[int | None]:
+        """Return the memory that an object's tensors share with any other object."""
+        job = self._context.job
+        used = [
+            set(map(memory_of, load.live_tensors)) for load in self._stateful.values()
+        ]
+        if not any(used):
+            return set()
+        states = (
+            s
+            for view in job.optimizers
+            for s in getattr(view.inner, "state", {}).values()
+        )
+        moments = (v for s in states if isinstance(s, dict) for v in s.values())
+        known = (*(param.data for param in job.params), *moments)
+        used.append({memory_of(t) for t in known if isinstance(t, torch.Tensor)})
+        counts = Counter(memory for of_object in used for memory in of_object)
+        return {memory for memory, count in counts.items() if count > 1}
+
+    def _left_over(self, claims: Claims) -> list[str]:
+        context, stored = self._context, self._context.stored
+        components, kinds = context.saved.manifest.components, context.job.kinds
+        # Ranks may differ in their objects.
+        had = () if stored.is_resplit else context.saved.index(stored.home).values
+        absent = [
+            name
+            for name in components
+            if name not in claims.components or (name in had and name not in kinds)
+        ]
         if named := [name for name in absent if components[name].kind != "counters"]:
             context.notes.append(
                 f"The checkpoint's {format_truncated(named)} was not restored: this "
@@ -183,6 +246,11 @@ class Restoration:
                 f"\n{reason}:\n  " + format_truncated(names, _LISTED_MISFITS, "\n  ")
                 for reason, names in context.misfits.items()
             )
+            if any(reason.startswith(BOUND) for reason in context.misfits):
+                sections += (
+                    "\nIf stages numbered their layers alike, say whose each is, as "
+                    "in rename={'layers.0@0': 'layers.0', 'layers.0@1': 'layers.1'}."
+                )
             raise MismatchError(
                 f"The checkpoint of step {context.saved.manifest.step} does not fit "
                 f"this job, so nothing was changed.{sections}\nPass strict=False to "
@@ -196,9 +264,20 @@ class Restoration:
             context.notes.append(f"Rounded from {cast}: {format_truncated(names, 3)}.")
 
 
-def _extras_now(job: Job, name: str) -> Extras | None:
+def _as_saved(job: Job, saved: Saved) -> Job:
+    """Treat a container of optimizers as one optimizer, if 0.1.0 saved it that way."""
+    names = [n for n, c in saved.manifest.components.items() if c.kind == "optimizer"]
+    if not any(m.name in names and is_container(m.obj) for m in job.objects):
+        return job
+    job = job.again()  # An older checkpoint may have its turn with the job as it was.
+    for member in [m for m in job.objects if m.name in names and is_container(m.obj)]:
+        job.objects.remove(member)
+        job.add_optimizer(member)
+    return job
+
+
+def _extras_now(job: Job, view: ModelView) -> Extras | None:
     """What a model's saving code gives, unless that needs a first step or a load."""
-    view = job.models[name]
     if not view.custom_modules:
         return Extras()
     try:

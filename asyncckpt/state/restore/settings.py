@@ -18,6 +18,8 @@ from asyncckpt.format import values
 from asyncckpt.state.launch import Candidates, plain, scheduler_settings
 from asyncckpt.state.packing import Packed
 from asyncckpt.state.restore.context import Context
+from asyncckpt.state.sources import Member
+from asyncckpt.strategies.optimizers import OptimizerView
 
 # A scheduler sets these from other entries of the group, which are compared instead.
 _SCHEDULED = {"lr": "initial_lr", "momentum": "max_momentum", "betas": "max_momentum"}
@@ -30,13 +32,15 @@ def saved_launch(name: str, packed: Packed) -> list[Candidates]:
     return values.convert(packed.details, list[Candidates], what)
 
 
-def compare_options(context: Context, name: str, theirs: list[Candidates]) -> None:
+def compare_options(
+    context: Context, view: OptimizerView, theirs: list[Candidates]
+) -> None:
     """After the load, note each replaced option. ``theirs`` is by live group."""
-    optimizer = context.job.optimizers[name].inner
+    name, optimizer = view.name, view.inner
     launch, changed = context.job.launch.of_optimizer(optimizer), defaultdict(list)
     groups = zip(optimizer.param_groups, launch, theirs, strict=False)
     # Some schedulers take the rates from their own arguments, which are compared below.
-    objects = (member.obj for member in context.job.objects.values())
+    objects = (member.obj for member in context.job.objects)
     is_dictated = any(strategies.of(obj).overrides_options(obj) for obj in objects)
     for index, (group, ours, launched) in enumerate(groups):
         loaded = {
@@ -60,9 +64,11 @@ def compare_options(context: Context, name: str, theirs: list[Candidates]) -> No
         context.notes.append(_note(key, asked, where, value, remedy))
 
 
-def compare_scheduler(context: Context, name: str, theirs: list[Candidates]) -> None:
+def compare_scheduler(
+    context: Context, member: Member, theirs: list[Candidates]
+) -> None:
     """Note each of the scheduler's settings that the load has replaced."""
-    scheduler = context.job.objects[name].obj
+    name, scheduler = member.name, member.obj
     loaded = scheduler_settings(scheduler)
     for ours in context.job.launch.of_scheduler(scheduler):
         for key, asked, value in _replaced(ours, loaded, theirs[0] if theirs else {}):

@@ -44,7 +44,7 @@ class DeepSpeed(Strategy):
             return scope
         layout.labels.add(f"ZeRO-{int(engine.zero_optimization_stage())}")
         replicated = layout.replicated_over(engine.seq_data_parallel_group)
-        check_supported(engine, replicated)
+        check_supported(engine, replicated if layout.spans_all(replicated) else None)
         optimizer = engine.optimizer
         if is_wrapper(optimizer) and id(optimizer) not in layout.memo:
             layout.memo[id(optimizer)] = True

@@ -1,0 +1,64 @@
+"""Compares the Python values of checkpoints whose layers were split in other ways."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from asyncckpt.format import trees, values
+from asyncckpt.format.manifest import STAGES
+from asyncckpt.load.reader import Reader
+
+
+def are_split_apart(first: Reader, second: Reader) -> bool:
+    """Whether one has stages, and the other has none or others."""
+    has_stages = (
+        r.manifest.homes or STAGES in r.manifest.requires for r in (first, second)
+    )
+    return any(has_stages) and _split(first) != _split(second)
+
+
+def _split(reader: Reader) -> object:
+    """Return a value that is equal where the same ranks and parts held each tensor."""
+    saved, homes = reader.saved, reader.saved.homes
+    holders = {t.name: saved.holders(t) for t in reader.manifest.tensors}
+    with reader.naming_damage():
+        parts = [
+            len(_parts(reader, n, r)) for r in homes for n in reader.index(r).values
+        ]
+    return reader.manifest.world_size, holders, parts
+
+
+def leaves(reader: Reader, name: str) -> set[tuple[trees.Path, str]]:
+    """Return an object's Python values from all stages, as no split changes them."""
+    with reader.naming_damage():
+        parts = (
+            part for rank in reader.saved.homes for part in _parts(reader, name, rank)
+        )
+        return {leaf for part in parts for leaf in _leaves_in(part.get("value"), ())}
+
+
+def _parts(reader: Reader, name: str, rank: int) -> list[dict[str, Any]]:
+    if (packed := reader.index(rank).values.get(name)) is None:
+        return []
+    first = values.parse(packed, dict[str, Any])
+    others = values.convert(
+        first.get("parts", []), list[dict[str, Any]], "its parts are"
+    )
+    return [first, *others]
+
+
+def _leaves_in(node: Any, path: trees.Path) -> Iterator[tuple[trees.Path, str]]:
+    for inner, found in trees.walk(node, path):
+        children = trees.children(found)
+        if inner[-2:-1] in (("groups",), ("param_groups",)) and "params" in children:
+            # An optimizer's options go with its weights, however those are grouped.
+            options = repr(
+                {k: v for k, v in children.items() if not str(k).startswith("param")}
+            )
+            for weight in trees.children(children["params"]).values():
+                yield (*inner[:-1], str(weight)), options
+        elif not {"groups", "param_groups", "slots"}.intersection(inner):
+            is_nested = trees.is_mapping(found) or trees.tensors(found)
+            if not is_nested:
+                yield inner, repr(found)

@@ -1,0 +1,71 @@
+"""The ``rename`` of a load: what this job calls the checkpoint's parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from asyncckpt.errors import UsageError
+
+_OF_RANK = re.compile(r"(.*)@([0-9]{1,9})", re.DOTALL)
+
+
+class _Rule(NamedTuple):
+    old: str
+    rank: int | None  # if it applies only to what this saved rank held
+    new: str
+
+
+class Renamed(NamedTuple):
+    key: str
+    rank: int | None  # the saved rank whose copy was asked for, if any
+
+
+def split_rank(name: str) -> tuple[str, int | None]:
+    """Take apart ``name@3``, which means the copy that rank 3 held."""
+    match = _OF_RANK.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+@dataclass(frozen=True)
+class Renames:
+    """Replaces a dotted prefix. The longest wins, and then one that names a rank."""
+
+    rules: tuple[_Rule, ...] = ()
+
+    @staticmethod
+    def parse(rename: object) -> Renames:
+        if rename is None:
+            return Renames()
+        if not isinstance(rename, Mapping) or not all(
+            isinstance(text, str) for pair in rename.items() for text in pair
+        ):
+            raise UsageError(
+                "rename must map the checkpoint's prefixes to this job's, as in "
+                f"{{'layers.2': 'layers.0'}}, not {rename!r}."
+            )
+        rules = []
+        for key, new in rename.items():
+            old, rank = split_rank(key)
+            rules.append(_Rule(old.rstrip("."), rank, new.rstrip(".")))
+        rules.sort(key=lambda rule: (-len(rule.old), rule.rank is None))
+        return Renames(tuple(rules))
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({rule.rank for rule in self.rules if rule.rank is not None})
+
+    def apply(self, key: str, ranks: Container[int] = ()) -> Renamed | None:
+        """Rename a parameter or module that ``ranks`` held. None if no rule applies."""
+        for old, rank, new in self.rules:
+            if (rank is not None and rank not in ranks) or not key.startswith(old):
+                continue
+            rest = key[len(old) :] if old else f".{key}"
+            if rest[:1] in ("", ".", "/"):
+                return Renamed(new + rest if new else rest.removeprefix("."), rank)
+        return None

@@ -1,0 +1,305 @@
+"""Plans the load of an object that has only ``state_dict`` and ``load_state_dict``.
+
+It is given what one saved object returned, unless its layers have moved between ranks
+or parts, or are renamed. Then its live ``state_dict`` is filled by key. Either way,
+weights and moments are read into the tensors that it returns.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from asyncckpt import rng
+from asyncckpt.errors import format_truncated, printable
+from asyncckpt.format import trees
+from asyncckpt.format.dtypes import is_float
+from asyncckpt.format.manifest import Saved
+from asyncckpt.format.pieces import EXACT_KINDS, TensorInfo
+from asyncckpt.format.trees import Path
+from asyncckpt.state.extras import view_of
+from asyncckpt.state.guard import run_guarded
+from asyncckpt.state.held import Held, memory_of
+from asyncckpt.state.job import Job
+from asyncckpt.state.restore.by_key import Filling, SavedKeys
+from asyncckpt.state.restore.context import Context
+from asyncckpt.state.restore.models import MISSING, UNEXPECTED
+from asyncckpt.state.restore.stored import Origin, SavedPart
+from asyncckpt.state.restore.tensors import LiveValue, TensorList, stored_in
+from asyncckpt.state.sources import Member
+from asyncckpt.strategies.layout import DTYPE_NAMES
+
+
+class StatefulLoad:
+    """Constructing it asks the object for its state. Then `claim`, and then `plan`."""
+
+    def __init__(self, job: Job, saved: Saved, member: Member) -> None:
+        self.member, self._saved = member, saved
+        prefix = f"{member.name}/"
+        self._listed = [t for t in saved.manifest.tensors if t.name.startswith(prefix)]
+        self._live = LiveValue(None, member.name)
+        is_alone = len(job.layout.ranks) == saved.manifest.world_size == 1
+        held = Held(member.obj, job.layout)
+        has_tensors = bool(self._listed) or (
+            job.layout.rank < saved.manifest.world_size
+            and any(name.startswith(prefix) for name in saved.own(job.layout.rank))
+        )
+        is_moved = saved.manifest.strategy != job.strategy
+        is_sharded = any(tensor.kind == "shard" for tensor in self._listed)
+        if has_tensors and (
+            is_moved
+            or is_sharded
+            or not is_alone
+            or job.has_parts
+            or _is_for_dcp(member.obj)
+            or held.modules
+            or held.optimizers
+        ):
+            self._ask(job, may_gather=is_moved or is_sharded, must_work=is_sharded)
+        self._held = Held(member.obj, job.layout)  # with the state that it has now
+
+    @property
+    def live_names(self) -> list[str]:
+        return [self._name_of(path) for path in self._live.tensors]
+
+    @property
+    def live_tensors(self) -> Iterable[Tensor]:
+        return self._live.listed
+
+    def claim(self, context: Context) -> None:
+        """Find the saved parts that have this object's tensors, and claim those."""
+        self._context, stored = context, context.stored
+        name, number, wanted = self.member.name, self.member.part, self._live.tensors
+        self._parts = stored.candidates(name, number)
+        if not (wanted and self._parts):
+            return
+        self._paths = {part: trees.tensors(part.packed.value) for part in self._parts}
+        if stored.renames or any(
+            all(path not in paths for paths in self._paths.values()) for path in wanted
+        ):
+            self._parts = stored.candidates(name, number, everywhere=True)
+            self._paths = {p: trees.tensors(p.packed.value) for p in self._parts}
+        if not stored.renames:
+            self._parts.sort(key=lambda part: -len(self._paths[part].keys() & wanted))
+        for path in wanted:
+            for entry, at in self._keys.tensors_at(path):
+                stored.claim([Origin(self._stored_name(entry.part, entry.path, at))])
+
+    def plan(self, shared: set[int | None]) -> tuple[Any, list[Tensor]] | None:
+        """Return the value to load and its tensors, or None if it does not fit.
+
+        Memory in ``shared`` is also some other object's, and is never filled in place.
+        """
+        if not self._parts:
+            self._context.misfits[MISSING].append(self.member.name)
+            return None
+        if self._live.tensors and self._has_moved():
+            return self._plan_by_key(shared)
+        part = self._parts[0]
+        tensors = TensorList(self._context, part)
+        if not (
+            self._fits_as_saved(part, tensors)
+            and self._is_placed(part.packed.value, tensors)
+        ):
+            return None
+        templates = self._live.templates(part.packed.value)
+        in_place = self._in_place(part.packed.value, tensors, shared)
+        found = tensors.plan(templates, in_place)
+        return None if found is None else (part.packed.value, found)
+
+    def _ask(self, job: Job, *, may_gather: bool, must_work: bool) -> None:
+        state_dict = self.member.obj.state_dict
+        if (
+            not may_gather
+        ):  # Other ranks may not get here, so it must run no collective.
+            state_dict = partial(run_guarded, state_dict, (), collectives=False)
+        try:
+            with rng.unchanged(job.device):
+                self._live = LiveValue(state_dict(), self.member.name)
+        except Exception:  # An object need not have any state before its first step.
+            if must_work:
+                raise
+
+    @cached_property
+    def _keys(self) -> SavedKeys:
+        return SavedKeys(self._parts, self._context.stored.renames)
+
+    def _has_moved(self) -> bool:
+        """Whether the best saved part has another share of the layers than this one."""
+        context, stored, part = self._context, self._context.stored, self._parts[0]
+        paths, wanted = self._paths[part], self._live.tensors
+        for path in wanted:
+            for entry, number in self._keys.tensors_at(path):
+                if (
+                    entry.part is not part
+                    or paths.get(path) != number
+                    or entry.is_chosen
+                ):
+                    return True
+                break
+        is_own = context.same_ranks and not (stored.is_resplit or context.job.has_parts)
+        for path in paths.keys() - wanted.keys():
+            tensor = stored_in(context, part, paths[path])
+            # Where each rank has a value of its own, another's claim is not for this.
+            is_single = tensor.kind in EXACT_KINDS or context.saved.is_shared(tensor)
+            name = self._stored_name(part, path, paths[path])
+            if (is_single or not is_own) and stored.is_claimed(name):
+                return True
+        return False
+
+    def _plan_by_key(self, shared: set[int | None]) -> tuple[Any, list[Tensor]] | None:
+        context, live = self._context, self._live
+        tensors = TensorList(context)
+        # The live tensors that nothing fills come last in the list, counted backwards.
+        filling = Filling(self._keys, tensors)
+        node = filling.fill(trees.renumbered(live.node, lambda number: -1 - number))
+        for number in filling.chosen:
+            context.stored.choose(tensors.stored[number])
+        if filling.missing:
+            context.misfits[MISSING] += map(self._name_of, filling.missing)
+        self._report_unclaimed(
+            self._listed, {t.name for t in tensors.stored if not t.aliases}
+        )
+        if not self._is_placed(node, tensors):
+            return None
+        templates = {n: t for n, t in live.templates(node).items() if n >= 0}
+        in_place = self._in_place(node, tensors, shared)
+        # A held weight of another shape is reported now, and not by its module later.
+        in_place |= {
+            n
+            for n, t in templates.items()
+            if self._held.weight_of(t) is not None
+            and t.shape != tensors.stored[n].shape
+        }
+        planned = tensors.plan_each(templates, in_place)
+        found = [templates.get(n) if t is None else t for n, t in enumerate(planned)]
+        fitting = [tensor for tensor in found if tensor is not None]
+        return (
+            (node, fitting + live.listed[::-1]) if len(fitting) == len(found) else None
+        )
+
+    def _fits_as_saved(self, part: SavedPart, tensors: TensorList) -> bool:
+        """Whether the part has all that the object holds here, and nothing is lost."""
+        context, stored, name = self._context, self._context.stored, self.member.name
+        bound = [t for t in tensors.stored if t.kind == "weight" and stored.is_bound(t)]
+        if not all(map(stored.is_own, bound)):
+            context.refuse_recut(f"the weights in {name}")
+            return False
+        here = sum(member.name == name for member in context.job.objects)
+        if not context.same_ranks or len(stored.parts(name, part.rank)) > here:
+            exact = [tensor for tensor in self._listed if tensor.kind in EXACT_KINDS]
+            paths = trees.tensors(part.packed.value).items()
+            self._report_unclaimed(exact, {self._stored_name(part, *p) for p in paths})
+        wanted = self._live.tensors
+        lacking = [self._name_of(p) for p in wanted if p not in self._paths[part]]
+        if not (lacking and tensors.stored):
+            return True
+        if (
+            bound
+            or (self._held.modules and not context.same_ranks)
+            or self._elsewhere(lacking)
+        ):
+            context.refuse_recut(format_truncated(lacking, 4))
+            return False
+        context.notes.append(
+            f"The checkpoint has no {format_truncated(lacking, 4)}, so {name} was "
+            "given its state without them."
+        )
+        return True
+
+    def _is_placed(self, node: Any, tensors: TensorList) -> bool:
+        """Refuse state that goes with weights by position, if those have moved."""
+        context = self._context
+        if not (tensors.stored and context.stored.is_resplit):
+            return True
+        weights = context.saved.manifest.tensors
+        shapes = {t.shape for t in weights if t.kind in EXACT_KINDS and t.shape}
+        if unplaced := [
+            self._name_of(path)
+            for path, number in trees.tensors(node).items()
+            if 0 <= number < len(tensors.stored)
+            and tensors.stored[number].shape in shapes
+            and any(isinstance(key, int) for key in path)
+        ]:
+            context.refuse_recut(format_truncated(unplaced, 4))
+        return not unplaced
+
+    def _report_unclaimed(self, listed: list[TensorInfo], given: set[str]) -> None:
+        context = self._context
+        texts = [
+            f"{name} {list(tensor.shape)}"
+            for tensor in listed
+            for name in (tensor.name, *tensor.aliases)
+            if name not in given and not context.stored.is_claimed(name)
+        ]
+        if texts:  # Another part of the list may have reported them already.
+            context.misfits[UNEXPECTED] = [
+                *dict.fromkeys(context.misfits[UNEXPECTED] + texts)
+            ]
+
+    def _stored_name(self, part: SavedPart, path: Path, number: int) -> str:
+        """Return the name of the tensor at a saved path. A tied one has several."""
+        tensor, name = stored_in(self._context, part, number), self._name_of(path)
+        return name if name in tensor.aliases else part.packed.tensors[number].name
+
+    def _in_place(
+        self, node: Any, tensors: TensorList, shared: set[int | None]
+    ) -> set[int]:
+        """Return the numbers of the tensors that can be read into the live ones.
+
+        Other memory may be a default that the object shares, or one that its
+        ``load_state_dict`` clears, so that gets a new tensor.
+        """
+        numbers = trees.tensors(node) if self._live.tensors else {}
+        uses = defaultdict(set)
+        for path, live in self._live.tensors.items():
+            uses[memory_of(live)].add((numbers.get(path), view_of(live)))
+        templates = defaultdict(set)
+        for memory, found in uses.items():
+            for number, _ in found:
+                templates[number].add(memory)
+        is_for_dcp, chosen = _is_for_dcp(self.member.obj), set()
+        for path, live in self._live.tensors.items():
+            number, memory = numbers.get(path, -1), memory_of(live)
+            if (
+                not 0 <= number < len(tensors.stored)
+                or memory is None
+                or memory in shared
+            ):
+                continue
+            stored, is_held = tensors.stored[number], self._held.has(live)
+            dtype = DTYPE_NAMES.get(live.dtype, "")
+            is_cast = is_held and is_float(dtype) and is_float(stored.dtype)
+            if (
+                (is_held or is_for_dcp or isinstance(live, DTensor))
+                and len(uses[memory]) == 1
+                and live.shape == stored.shape
+                and (dtype == stored.dtype or is_cast)
+                and not (live.is_meta or live.is_conj() or live.is_neg())
+                and (live.is_contiguous() or 0 not in live.stride())
+            ):
+                chosen.add(number)
+        return {number for number in chosen if len(templates[number]) == 1}
+
+    def _elsewhere(self, names: list[str]) -> bool:
+        """Whether a saved rank has one of ``names`` that the manifest does not list."""
+        return any(
+            not self._saved.own(rank).keys().isdisjoint(names)
+            for rank in range(self._saved.manifest.world_size)
+        )
+
+    def _name_of(self, path: Path) -> str:
+        return printable("/".join((self.member.name, *map(str, path or ("value",)))))
+
+
+def _is_for_dcp(obj: object) -> bool:
+    """Whether its class says that it expects to be filled in place."""
+    return any(
+        cls.__name__ == "Stateful" and cls.__module__.startswith("torch.distributed.")
+        for cls in type(obj).__mro__
+    )
