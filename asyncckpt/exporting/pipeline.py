@@ -11,7 +11,8 @@ import torch
 
 from asyncckpt.errors import UsageError, format_truncated, whole_number
 from asyncckpt.exporting.elements import Elements
-from asyncckpt.exporting.model import find_model
+from asyncckpt.exporting.find import find_model
+from asyncckpt.exporting.pairing import check_pairing
 from asyncckpt.exporting.plan import (
     ExportedFile,
     ExportOptions,
@@ -91,8 +92,10 @@ def export_files(
     reader = reader_of(checkpoint)
     storage = _storage_at(Location.parse(target), reader, storage_options)
     with reader.naming_damage():
-        plan = plan_export(reader.saved, find_model(reader.saved, model), options)
+        found = find_model(reader.saved, model)
+        plan = plan_export(reader.saved, found, options)
     old = _old_files(storage, plan, overwrite)
+    check_pairing(reader, found)
     elements = Elements(reader)
     writer = _Writer(elements, sum(file.size for file in plan.files), progress)
     with open_drafts(storage) as drafts:

@@ -37,6 +37,21 @@ class Original(Struct, frozen=True, omit_defaults=True):
     obstacle: str = ""  # stands in place of ``Description.obstacle``
 
 
+class Average(Struct, frozen=True):
+    """The model that an ``EMAModel`` follows, and the weight of each shadow."""
+
+    model: str
+    weights: list[str]
+
+
+class Wrapped(Struct, frozen=True):
+    """The keys of the model inside an object."""
+
+    weights: list[str]
+    buffers: list[str]
+    aliases: dict[str, str]  # the further keys of a tied tensor, each with its first
+
+
 class Description(Struct, frozen=True, omit_defaults=True):
     """``Component.export``. Its names are those of the model's ``state_dict``."""
 
@@ -52,20 +67,50 @@ class Description(Struct, frozen=True, omit_defaults=True):
     obstacle: str = ""  # why no export would load as this model
     original: Original | None = None
     under: str = ""  # what the stored names have before the model's own
-    # Stands in place of all the above. 0.1.0 would misread it, and does not look here.
+    average: Average | None = None
+    wrapped: Wrapped | None = None
+    # What to export instead. 0.1.0 would misread it, and does not look here.
     actual: Description | None = None
 
 
 def merge(descriptions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Join the descriptions of a model's stages, in JSON's types."""
-    merged: dict[str, Any] = {}
-    for description in descriptions:
-        for key, value in description.items():
-            known = merged.setdefault(key, value)
-            if known == value or key in ("config", "generation_config"):
-                continue
-            if isinstance(known, dict) and isinstance(value, dict):
-                merged[key] = merge([known, value])
-            elif isinstance(known, list) and isinstance(value, list):
-                merged[key] = known + [item for item in value if item not in known]
+    merged = descriptions[0] if descriptions else {}
+    for other in descriptions[1:]:
+        if other != merged:
+            merged = _merge_two(merged, other)
+    return merged
+
+
+def _merge_two(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    merged = _union(one, other)
+    if "actual" in one and "actual" in other:
+        merged["actual"] = _merge_two(one["actual"], other["actual"])
+    elif "actual" in merged:
+        del merged["actual"]
+    if not ("original" in one and "original" in other):
+        merged.pop("original", None)
+    if "average" in merged:
+        merged["obstacle"] = "its parts average different weights"
+    elif one.get("library") != other.get("library") or (
+        one.get("adapter", {}).get("config") != other.get("adapter", {}).get("config")
+    ):
+        merged.setdefault("obstacle", "its parts are different kinds of model")
+    elif one.get("config") != other.get("config"):
+        warning = "The parts of the model had different configs. This is the first's."
+        merged["warnings"] = list(dict.fromkeys((*merged.get("warnings", ()), warning)))
+    return merged
+
+
+def _union(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Join dicts and lists of names. Of any other two values, the first stands."""
+    merged = dict(one)
+    for key, value in other.items():
+        known = merged.setdefault(key, value)
+        if known == value or key in ("config", "generation_config", "first"):
+            continue
+        if isinstance(known, dict) and isinstance(value, dict):
+            merged[key] = _union(known, value)
+        elif isinstance(known, list) and isinstance(value, list):
+            merged[key] = list(dict.fromkeys((*known, *value)))
     return merged

@@ -18,6 +18,11 @@ def saved(model, run, step=1, **options):
         return checkpointer.save(step).result()
 
 
+def save(source, run):
+    with AsyncCheckpointer(source, run) as checkpointer:
+        return checkpointer.save(1).result()
+
+
 def gpt2(**changes):
     from transformers import GPT2Config, GPT2LMHeadModel
 
