@@ -39,7 +39,8 @@ VERSION = 1
 # The entries that `requires` may have.
 STAGES = "stages"  # rules over some ranks, tensors left to another rank, lists of parts
 PACKING = "packing"
-_FEATURES = frozenset((STAGES, PACKING))
+COMPOSITES = "composites"  # tensor subclasses and sparse tensors
+_FEATURES = frozenset((STAGES, PACKING, COMPOSITES))
 
 # Every version keeps this opening: the hash of all the bytes after it.
 _OPENING = b'{"asyncckpt":"'

@@ -36,6 +36,7 @@ class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     used_as: str | None = None  # for a master weight, the dtype that the model runs in
     home: int = 0  # without a rule, the rank whose copy stands for all
     per_rank: bool = False  # other ranks stored another tensor under this name
+    inner: bool = False  # it is one of the tensors that a subclass or a sparse one has
 
     @property
     def nbytes(self) -> int:

@@ -66,7 +66,10 @@ def encode(value: object, name: str, sink: TensorSink | None = None) -> Any:
 
 
 def decode(node: Any, tensors: Sequence[Any] = (), *, lenient: bool = False) -> Any:
-    """Undo ``encode``. If ``lenient``, a value with no codec stays encoded."""
+    """Undo ``encode``. If ``lenient``, a value with no codec stays encoded.
+
+    A function among the ``tensors`` is called for its tensor.
+    """
     try:
         return _Decoder(tensors, lenient).value(node, 0)
     except CheckpointError:
@@ -277,7 +280,8 @@ class _Decoder:
             return {key: self.value(item, depth) for key, item in node.items()}
         tag, payload = node["$"], node["v"]
         if tag == "tensor":
-            return self._tensors[payload]
+            tensor = self._tensors[payload]
+            return tensor() if callable(tensor) else tensor
         if tag == "dict":
             return {self.value(k, depth): self.value(v, depth) for k, v in payload}
         payload = self.value(payload, depth)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from asyncckpt.format import shards
 from asyncckpt.format.dtypes import ITEMSIZE
-from asyncckpt.format.manifest import Stored
+from asyncckpt.format.manifest import COMPOSITES, PACKING, Stored
 from asyncckpt.format.pieces import EXACT_KINDS, Piece, State, TensorInfo
 from asyncckpt.format.regions import Region
 from asyncckpt.format.rules import Group
@@ -28,7 +28,7 @@ class SavePlan(BufferPlan):
     shares: Shares
     pieces: dict[str, list[Stored]] = field(default_factory=dict)
     tensor_bytes: int = 0
-    has_packing: bool = False
+    requires: set[str] = field(default_factory=set)  # of a reader
 
     def region_of(self, name: str) -> Region | None:
         """Return the part of a tensor that this rank writes, if any."""
@@ -57,7 +57,10 @@ def make_plan(
         plan.tensor_bytes += shard.size - len(shard.header)
         for tensor, region, at in shard.parts:
             plan.pieces.setdefault(tensor.name, []).append(Stored(number, at, region))
-    plan.has_packing = any(piece.region.packing for piece in pieces)
+    if any(piece.region.packing for piece in pieces):
+        plan.requires.add(PACKING)
+    if any(piece.tensor.inner for piece in pieces):
+        plan.requires.add(COMPOSITES)
     plan.finish(forms)
     return plan
 

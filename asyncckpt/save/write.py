@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from asyncckpt.distributed import Rendezvous
 from asyncckpt.format import hashes
 from asyncckpt.format.manifest import (
-    PACKING,
     STAGES,
     Attachment,
     Index,
@@ -104,7 +103,9 @@ def write_share(
     )
     if not listing.dropped:
         snapshot.check()
-    needs = {STAGES: state.has_parts or listing.dropped, PACKING: plan.has_packing}
+    requires = plan.requires | (
+        {STAGES} if state.has_parts or listing.dropped else set()
+    )
     snapshot.release(in_use=storage.abandoned)
     return Ack(
         files,
@@ -118,7 +119,7 @@ def write_share(
         staged.stall + snapshot.stall,
         staged.waited,
         unequal,
-        [feature for feature, is_needed in needs.items() if is_needed],
+        sorted(requires),
     )
 
 

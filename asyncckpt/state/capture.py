@@ -11,6 +11,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from asyncckpt import rng, strategies
 from asyncckpt.data import stateful_loaders
@@ -120,6 +121,7 @@ class _Capture:
         return state
 
     def _model(self, model: ModelView, extras: Extras, fenced: bool) -> None:
+        wrapped = {p for p in model.wrapped if not isinstance(p.live, DTensor)}
         for param in model.weights:
             if param.stored_as is not None or param.duplicate:
                 continue
@@ -131,9 +133,9 @@ class _Capture:
                     pieces = self._state.pieces
                     pieces[-1] = replace(pieces[-1], is_weight=True)
                     continue
-                if param.data is param.live:
+                if param.data is param.live or param in wrapped:
                     self._state.replicas.append((param.name, param.data))
-            self._add(param, "weight", fenced and not param.volatile)
+            self._add(param, "weight", fenced and not (param.volatile or param.inner))
         for param in model.buffers:
             self._add(param, "buffer")
         for custom in (*extras.skipped, *model.blocked):
@@ -207,6 +209,7 @@ class _Capture:
             param.rule,
             param.aliases,
             param.used_as,
+            inner=param.inner,
         )
         self._state.pieces.append(
             Piece(

@@ -19,6 +19,7 @@ from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import CustomModule
 from asyncckpt.strategies import local_of
 from asyncckpt.strategies.layout import Layout
+from asyncckpt.strategies.subclasses import is_composite, leaves_of
 
 
 class Keys(Struct, omit_defaults=True):
@@ -142,6 +143,8 @@ def _stands_for(value: object, tensor: Tensor) -> bool:
     if not (view and isinstance(value, Tensor)) or is_lazy(tensor) or is_lazy(value):
         return False
     value, tensor = local_of(value), local_of(tensor).detach()
+    if is_composite(value) or is_composite(tensor):
+        return False
     return value.shape == tensor.shape and torch.equal(tensor.to(value), value)
 
 
@@ -151,7 +154,7 @@ def view_of(value: object) -> tuple[object, ...] | None:
         return None
     if is_lazy(value):
         return (id(value),)
-    local = local_of(value)
+    local = next(iter(leaves_of(local_of(value)).values()), value)
     if local.layout is not torch.strided or local.is_nested:
         return None
     place = storage_id(local), local.storage_offset()

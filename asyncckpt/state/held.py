@@ -22,6 +22,7 @@ from asyncckpt.state.guard import storage_id
 from asyncckpt.state.models import view_model
 from asyncckpt.strategies import local_of
 from asyncckpt.strategies.layout import Layout, Param
+from asyncckpt.strategies.subclasses import leaves_of
 
 _DEPTH = 3
 _ITEMS = 64  # The most items searched in one container, which may be a replay buffer.
@@ -98,10 +99,11 @@ class Held:
 
 
 def memory_of(tensor: Tensor) -> int | None:
-    """Return a number that a dense tensor's local part shares with its views."""
-    if is_lazy(tensor) or (local := local_of(tensor)).layout is not torch.strided:
+    """Return a number that a tensor's local part shares with its views."""
+    if is_lazy(tensor):
         return None
-    return storage_id(local)
+    local = next(iter(leaves_of(local_of(tensor)).values()), tensor)
+    return storage_id(local) if local.layout is torch.strided else None
 
 
 def _search(obj: object, depth: int) -> Iterator[object]:

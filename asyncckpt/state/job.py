@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from asyncckpt import strategies
 from asyncckpt.data import Positions
-from asyncckpt.errors import UsageError, format_truncated
+from asyncckpt.errors import UnsupportedStateError, UsageError, format_truncated
 from asyncckpt.format.shards import replica_writers
 from asyncckpt.state.launch import is_scheduler
 from asyncckpt.state.models import ModelView, place, view_model
@@ -86,6 +86,14 @@ class Job:
         return owned + [param for params in foreign for param in params]
 
     @property
+    def optimizer_state(self) -> list[Tensor]:
+        states = (
+            s for v in self.optimizers for s in getattr(v.inner, "state", {}).values()
+        )
+        found = (value for s in states if isinstance(s, dict) for value in s.values())
+        return [value for value in found if isinstance(value, Tensor)]
+
+    @property
     def named_objects(self) -> list[tuple[str, object]]:
         return [
             *((view.name, view.root) for view in self.models),
@@ -148,9 +156,16 @@ class Job:
                 like = param.data if is_lazy(slot.key) else slot.key
                 holder = OptimizerParam([(param, 0)], like)
             view.holders.append(holder)
+            if holder.members and holder.members[0][0].leaves is not None:
+                view.family = None  # Its state may be of the weight's own class.
             for param, _ in holder.members:
                 if not param.name:
                     param.name = f"{stem}/group_{slot.group}/param_{counts[slot.group]}"
+                    if param.leaves is not None:
+                        raise UnsupportedStateError(
+                            f"{param.name} is sparse or a tensor subclass, and belongs "
+                            "to no model. Add its module to the source."
+                        )
                     foreign.append(param)
                 counts[slot.group] += 1
         self.optimizers.append(view)
@@ -243,7 +258,7 @@ def expected_bytes(job: Job) -> int:
             else:
                 state = slot.owner.state.get(slot.key, {}).values()
                 tensors = (value for value in state if isinstance(value, Tensor))
-                total += sum(strategies.local_of(tensor).nbytes for tensor in tensors)
+                total += sum(map(strategies.local_bytes, tensors))
     for param, count in copies:
         total += count * (len(param.name) + _HEADER_BYTES)
         nbytes = count * param.region.numel * param.data.element_size()

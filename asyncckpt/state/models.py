@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from asyncckpt import strategies
 from asyncckpt.format.rules import Rule
 from asyncckpt.state import adapters, own_code
 from asyncckpt.state.own_code import CustomModule
+from asyncckpt.strategies import subclasses
 from asyncckpt.strategies.base import Scope, Wrapper
 from asyncckpt.strategies.layout import Layout, Param, check_plain, whole_param
 
@@ -34,6 +36,9 @@ class ModelView:
     custom_modules: list[CustomModule] = field(default_factory=list)
     # Wrappers with such code, which cannot run because their state_dict gathers.
     blocked: list[CustomModule] = field(default_factory=list)
+    # The weights and buffers that are subclasses or sparse. Their leaves are above.
+    composites: list[Param] = field(default_factory=list)
+    wrapped: list[Param] = field(default_factory=list)  # in a subclass, and no more
     adapters: dict[str, nn.Module] = field(default_factory=dict)  # by prefix
 
 
@@ -50,14 +55,27 @@ def view_model(
 
 def place(tensor: Tensor, name: str, rule: Rule | None, layout: Layout) -> Param:
     """Place a tensor that no wrapper has placed. ``rule`` applies to a plain one."""
-    if param := strategies.of(tensor).place(tensor, name, layout):
-        return param
-    if is_lazy(tensor):  # A load can give it its shape.
+    param = strategies.of(tensor).place(tensor, name, layout)
+    if param is None and is_lazy(tensor):  # A load can give it its shape.
         layout.lazy.append(name)
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return replace(whole_param(empty, rule), live=tensor)
-    check_plain(tensor, name)
-    return whole_param(tensor, rule)
+    is_whole = param is None
+    if param is None:
+        param = whole_param(tensor, rule)
+        param.data = subclasses.unwrapped(tensor)
+    if subclasses.is_composite(param.data):
+        # A shard's blocks and scales fit only that shard. DDP averages no sparse one.
+        rule = (
+            rule if is_whole and subclasses.is_subclass(param.data) else layout.unproven
+        )
+        param.leaves = {}
+        for path, leaf in subclasses.leaves_of(param.data).items():
+            check_plain(leaf, name + path)
+            param.leaves[path] = replace(whole_param(leaf, rule), inner=True)
+    elif is_whole:
+        check_plain(param.data, name)
+    return param
 
 
 @strategies.cached_by_class
@@ -160,7 +178,7 @@ class _Walk:
         param = self._layout.params[id(tensor)] = place(
             tensor, name, rule, self._layout
         )
-        if param.data is tensor and param.region.stop:
+        if param.data is tensor and param.region.stop and param.leaves is None:
             first = self._by_memory.setdefault(tensor.data_ptr(), param)
             if first is not param and _same_view(first, param):
                 param.stored_as = first
@@ -169,8 +187,7 @@ class _Walk:
     def _name(self, param: Param, name: str, volatile: bool) -> None:
         if not param.name:
             param.frozen = not param.live.requires_grad
-            self.view.weights.append(param)
-        param.also_called(name)
+        self._list(param, name, self.view.weights)
         stored = param.stored_as or param
         if stored is not param:
             stored.also_called(name)
@@ -183,10 +200,33 @@ class _Walk:
             param = layout.params[id(tensor)] = place(
                 tensor, name, layout.unproven, layout
             )
-        if not param.name:
-            self.view.buffers.append(param)
-        param.also_called(name)
+        self._list(param, name, self.view.buffers)
         param.volatile = True
+
+    def _list(self, param: Param, name: str, params: list[Param]) -> None:
+        if param.leaves is not None:
+            for path, leaf in param.leaves.items():
+                leaf.frozen = param.frozen
+                self._list(leaf, name + path, params)
+            params = self.view.composites
+        if not param.name:
+            params.append(param)
+            if param.leaves is None and subclasses.is_subclass(
+                strategies.shard_of(param.live)
+            ):
+                self.view.wrapped.append(param)
+        param.also_called(name)
+
+
+def form_of(param: Param) -> str:
+    """Return what gives the stored parts of a subclass or sparse tensor a meaning."""
+    shard = strategies.shard_of(param.live)
+    if param.leaves is None:
+        return subclasses.numbers_in(shard) if subclasses.is_subclass(shard) else ""
+    form = subclasses.form_of(shard)
+    if isinstance(param.live, DTensor) and param.region.size != param.shape:
+        form += f" at {list(param.region.offset)} in {list(param.shape)}"
+    return form
 
 
 def _same_view(one: Param, other: Param) -> bool:

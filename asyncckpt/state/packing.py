@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from asyncckpt import strategies
-from asyncckpt.errors import printable
+from asyncckpt.errors import UnsupportedStateError, printable
 from asyncckpt.format import values
 from asyncckpt.format.pieces import Kind
+from asyncckpt.format.regions import Shape
 from asyncckpt.format.rules import Rule
 from asyncckpt.state import adapters
 from asyncckpt.state.extras import Extras, Keys, view_of
 from asyncckpt.state.held import Held
 from asyncckpt.state.job import Job
-from asyncckpt.state.models import ModelView
-from asyncckpt.strategies.layout import DTensorLayout, Param, check_plain, whole_param
+from asyncckpt.state.launch import plain
+from asyncckpt.state.models import ModelView, form_of
+from asyncckpt.strategies import subclasses
+from asyncckpt.strategies.layout import (
+    DTYPE_NAMES,
+    DTensorLayout,
+    Param,
+    check_plain,
+    whole_param,
+)
+
+
+class Composite(Struct, omit_defaults=True):
+    """A subclass or a sparse tensor. Only its parts are stored."""
+
+    kind: str  # its class or layout
+    form: str
+    shape: Shape
+    dtype: str
+    parts: dict[str, PackedTensor]
+    stride: Shape = ()
+    settings: Any = UNSET  # encoded, if they can be
 
 
 class PackedTensor(Struct, omit_defaults=True):
@@ -34,6 +57,14 @@ class PackedTensor(Struct, omit_defaults=True):
     is_parameter: bool = False
     spread: DTensorLayout | None = None  # for a DTensor
     local: bool = False  # only its local tensor was stored
+    composite: Composite | None = None
+
+    def stored_names(self) -> list[str]:
+        if self.composite is None:
+            return [self.name]
+        return [
+            n for part in self.composite.parts.values() for n in part.stored_names()
+        ]
 
 
 class Packed(Struct):
@@ -63,6 +94,7 @@ class Packer:
         self._name, self._job, self._held = name, job, held
         self._taken, self._per_rank_names = taken, per_rank_names
         self.found: list[tuple[Param, Kind]] = []
+        self._params: dict[int, list[tuple[str, Param]]] = {}  # by number, with paths
         self._described: list[PackedTensor] = []
         self._numbers: dict[object, tuple[int, Tensor]] = {}
         self._names: set[str] = set()
@@ -85,9 +117,9 @@ class Packer:
         identity = id(tensor) if weight is None else view_of(tensor)
         if known := self._numbers.get(identity):
             if weight is not None:
-                self.found[known[0]][0].also_called(
-                    tensor_name(stem, path, self._names)
-                )
+                alias = tensor_name(stem, path, self._names)
+                for inner, param in self._params[known[0]]:
+                    param.also_called(alias + inner)
             return known[0]
         owner = self._held.owner_of(tensor) if self._held and weight is None else weight
         # An unknown optimizer may mean anything by its placements, so store only the
@@ -102,22 +134,62 @@ class Packer:
         self._names.add(name)
         self._taken.add(name)
         described = self._describe(tensor, name)
+        shard, first = strategies.shard_of(tensor), len(self.found)
         if isinstance(tensor, DTensor):
             described.spread = strategies.dtensor_strategy().describe(tensor, name)
-            described.local = is_local
-        if is_local:
+        # A module copies what it is given into its weight. Other code may keep the very
+        # tensor, so that must get its wrapper back.
+        is_copied = weight is not None or not is_local
+        if subclasses.is_composite(subclasses.unwrapped(shard) if is_copied else shard):
+            described.local = described.spread is not None
+            described.composite = self._take_apart(shard, name, kind)
+        elif is_local:
+            described.local = described.spread is not None
             check_plain(strategies.local_of(tensor), name)
             param = whole_param(strategies.local_of(tensor), None)
             if owner is not None and tensor.shape == owner.shape:
                 param.rule = self._replica_rule(owner, None if weight is None else name)
+            self._add(param, name, kind)
         else:
             param = strategies.dtensor_strategy().place(tensor, name, self._job.layout)
-        param.name = name
-        self.found.append((param, kind))
+            self._add(param, name, kind)
+        self._params[len(self._described)] = [
+            (param.name.removeprefix(name), param) for param, _ in self.found[first:]
+        ]
         # Hold the tensor, or a later temporary one could get the same id.
         self._numbers[identity] = len(self._described), tensor
         self._described.append(described)
         return len(self._described) - 1
+
+    def _add(self, param: Param, name: str, kind: Kind) -> None:
+        param.name = name
+        self.found.append((param, kind))
+
+    def _take_apart(self, tensor: Tensor, name: str, kind: Kind) -> Composite:
+        parts = {}
+        for key, part in subclasses.parts_of(tensor).items():
+            described = parts[key] = self._describe(part, f"{name}/{key}")
+            if subclasses.is_composite(part):
+                described.composite = self._take_apart(part, described.name, kind)
+            else:
+                check_plain(part, described.name)
+                self._add(
+                    replace(whole_param(part, None), inner=True), described.name, kind
+                )
+        if not parts or tensor.dtype not in DTYPE_NAMES:
+            check_plain(tensor, name)  # which says why
+        composite = Composite(
+            subclasses.kind_of(tensor),
+            subclasses.form_of(tensor),
+            tuple(tensor.shape),
+            DTYPE_NAMES[tensor.dtype],
+            parts,
+        )
+        if subclasses.is_subclass(tensor):
+            composite.stride = tensor.stride()
+            with suppress(UnsupportedStateError):  # Then a live tensor must have them.
+                composite.settings = values.encode(subclasses.settings_of(tensor), name)
+        return composite
 
     def _replica_rule(self, owner: Tensor, name: str | None) -> Rule | None:
         """Return the rule of a held weight, called ``name``, or else of its moment.
@@ -143,7 +215,7 @@ class Packer:
             described.device_index = local.device.index
         # A fused optimizer assumes that a moment has the memory order of its weight.
         if local.layout is torch.strided and not (
-            local.is_nested or local.is_contiguous()
+            subclasses.is_subclass(local) or local.is_nested or local.is_contiguous()
         ):
             described.order = local.dim_order()
         described.requires_grad = tensor.requires_grad
@@ -174,9 +246,10 @@ class ModelDetails(Struct, omit_defaults=True):
     frozen: list[str] = []
     trained: list[str] | None = None
     keys: Any = {}  # each module's `Keys`, encoded
-    versions: dict[str, int] = {}  # each `_version` other than 1
+    versions: dict[str, Any] = {}  # each `_version` other than 1
     adapters: Any = {}  # each adapter layer's state, encoded
     settings: list[AdapterSettings] = []
+    forms: dict[str, list[str]] = {}  # of subclasses and sparse tensors, with the names
 
 
 def details_of(
@@ -187,13 +260,16 @@ def details_of(
     if 2 * len(details.frozen) > len(weights):
         details.frozen = []
         details.trained = [p.name for p in weights if not p.frozen]
+    for param in (*view.composites, *view.wrapped):
+        if form := form_of(param):
+            details.forms.setdefault(form, []).extend((param.name, *param.aliases))
     if not (view.custom_modules or view.adapters):
         return details
     details.keys = packer.node(
         {name: _fields(keys) for name, keys in extras.keys.items()}, "keys"
     )
     details.versions = {
-        custom.name: custom.module._version
+        custom.name: plain(custom.module._version)  # Phi-3's is text.
         for custom in view.custom_modules
         if custom.module._version != 1
     }

@@ -15,12 +15,14 @@ from functools import cache, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.strategies.base import Engine, Strategy, Wrapper
 from asyncckpt.strategies.optimizers import TORCH_FAMILIES, Family, type_name
+from asyncckpt.strategies.subclasses import leaves_of, unwrapped
 
 if TYPE_CHECKING:
     from asyncckpt.strategies.ddp import DDP
@@ -133,20 +135,32 @@ def family_of(optimizer: Any) -> Family | None:
     return TORCH_FAMILIES.get(type_name(optimizer)) or of(optimizer).family(optimizer)
 
 
-def local_of(tensor: Tensor) -> Tensor:
-    """Return the part of ``tensor`` that lies on this rank."""
+def shard_of(tensor: Tensor) -> Tensor:
+    """Return the part of ``tensor`` that lies on this rank, of whatever class."""
     return (
         dtensor_strategy().local_of(tensor) if isinstance(tensor, DTensor) else tensor
     )
 
 
+def local_of(tensor: Tensor) -> Tensor:
+    """Return `shard_of` a tensor, without a subclass that only wraps it."""
+    return tensor if type(tensor) is Tensor else unwrapped(shard_of(tensor))
+
+
+def local_bytes(tensor: Tensor) -> int:
+    return sum(leaf.nbytes for leaf in leaves_of(shard_of(tensor)).values())
+
+
 def local_like(tensor: Tensor, like: Tensor) -> Tensor | None:
-    """Return `local_of` a tensor that is shaped and sharded as ``like``, else None."""
+    """Return `local_of` a plain tensor that is shaped and sharded as ``like``."""
+    local: Tensor | None = tensor
     if isinstance(tensor, DTensor) and isinstance(like, DTensor):
-        return dtensor_strategy().local_like(tensor, like)
-    if type(tensor) is not Tensor or isinstance(like, DTensor):
+        local = dtensor_strategy().local_like(tensor, like)
+    elif isinstance(like, DTensor) or tensor.shape != like.shape:
         return None
-    return tensor if tensor.shape == like.shape and not tensor.is_sparse else None
+    if local is not None and type(local) is not Tensor:
+        local = unwrapped(local)
+    return local if type(local) is Tensor and local.layout is torch.strided else None
 
 
 @contextmanager

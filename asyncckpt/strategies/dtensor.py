@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import _mesh_resources
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from asyncckpt.errors import UnsupportedStateError
@@ -19,6 +20,7 @@ from asyncckpt.format.regions import Packing, Region, Shape, is_packing
 from asyncckpt.format.rules import Cuts, Rule, box_of
 from asyncckpt.strategies.base import Scope, Strategy
 from asyncckpt.strategies.layout import DTensorLayout, Layout, Param, check_plain
+from asyncckpt.strategies.subclasses import is_composite, unwrapped
 
 # Along these axes a mesh repeats whatever it does not cut. Along any other, such as
 # pipeline stages or experts, one name may stand for different tensors.
@@ -52,7 +54,7 @@ class DTensors(Strategy):
         return scope
 
     def place(self, tensor: Any, name: str, layout: Layout) -> Param:
-        spec, local = tensor._spec, tensor._local_tensor
+        spec, local = tensor._spec, unwrapped(tensor._local_tensor)
         key = spec.mesh, spec.placements
         found = layout.memo.get(key)
         if found is None:
@@ -66,7 +68,8 @@ class DTensors(Strategy):
                 "tensor-parallel size that divides each block."
             )
         region = _region(shape, cuts, packing, index)
-        check_plain(local, name)
+        if not is_composite(local):
+            check_plain(local, name)
         if local.shape != region.size and (region.stop or local.numel()):
             raise UnsupportedStateError(
                 f"{name} has a local shape of {tuple(local.shape)}, but its placements "
@@ -123,7 +126,7 @@ class DTensors(Strategy):
     ) -> DTensor | None:
         """Wrap ``local`` as ``spread`` says. None if no live weight has such a mesh."""
         if "meshes" not in layout.memo:
-            live = (p.live for p in layout.params.values())
+            live = (*(p.live for p in layout.params.values()), *layout.loose)
             meshes = {t.device_mesh for t in live if isinstance(t, DTensor)}
             layout.memo["meshes"] = {_mesh_name(mesh): mesh for mesh in meshes}
         mesh = layout.memo["meshes"].get(spread.mesh)
@@ -136,14 +139,10 @@ class DTensors(Strategy):
             or Partial(kind)
             for kind, dim, factor in spread.placements
         ]
-        shape = torch.Size(spread.shape)
-        tensor = DTensor.from_local(
-            local, mesh, placements, shape=shape, stride=spread.stride
-        )
-        tensor._local_tensor = (
-            local  # from_local may have moved it to the mesh's device
-        )
-        return tensor
+        # Not from_local, which would move it to the mesh's device and take a view.
+        meta = TensorMeta(torch.Size(spread.shape), spread.stride, local.dtype)
+        spec = DTensorSpec(mesh, tuple(placements), meta)
+        return DTensor(local, spec, requires_grad=False)
 
 
 STRATEGY = DTensors()

@@ -43,6 +43,9 @@ class Param(Struct, eq=False):
     viewed: bool = False  # `live` is a view of `data` with its own version counter
     stored_as: Param | None = None  # another parameter over the very same memory
     duplicate: bool = False  # another stage stores it and its optimizer state
+    # For a subclass or a sparse tensor, the plain ones that are stored in its place.
+    leaves: dict[str, Param] | None = None
+    inner: bool = False  # it is such a one
 
     def also_called(self, name: str) -> None:
         if not self.name:
@@ -86,6 +89,7 @@ class Layout:
     after_load: list[Callable[[], object]] = field(default_factory=list)
     lazy: list[str] = field(default_factory=list)  # tensors that have no shape yet
     inexact: list[str] = field(default_factory=list)  # why a resume may drift
+    loose: list[Tensor] = field(default_factory=list)  # live, and in no model
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -203,7 +207,8 @@ def check_plain(tensor: Tensor, name: str) -> None:
         if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise UnsupportedStateError(
                 f"{name} is a {cls.__name__}, a tensor subclass that asyncckpt cannot "
-                "take apart. Leave its owner out, by giving a mapping as the source."
+                "take apart here. Give it a __tensor_flatten__, or leave its owner "
+                "out by giving a mapping as the source."
             )
     if tensor.is_meta:
         raise UnsupportedStateError(
@@ -216,7 +221,7 @@ def check_plain(tensor: Tensor, name: str) -> None:
         or tensor.dtype not in DTYPE_NAMES
     ):
         raise UnsupportedStateError(
-            f"{name} is sparse, nested or quantized ({tensor.layout}, {tensor.dtype}), "
+            f"{name} is nested or quantized ({tensor.layout}, {tensor.dtype}), "
             "which asyncckpt cannot store. Keep it as plain dense tensors."
         )
     if tensor.ndim > MAX_DIMS:

@@ -109,3 +109,18 @@ def test_a_weight_that_loading_code_replaces_stays_the_optimizers(tmp_path):
     save_and_load(saved, loading, tmp_path)
     assert loading.weight is weight
     assert torch.equal(weight, saved.weight)
+
+
+class TextVersion(torch.nn.Linear):
+    _version = "0.0.5"
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.told = metadata["version"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def test_a_version_that_is_no_number_is_handed_back(tmp_path):
+    AsyncCheckpointer({"model": TextVersion(2, 2)}, tmp_path).save(1).result()
+    model = TextVersion(2, 2)
+    AsyncCheckpointer({"model": model}, tmp_path).load()
+    assert model.told == "0.0.5"

@@ -216,11 +216,11 @@ def zero_redundancy(path):
 
 
 def weights_without_plain_values(path):
-    sparse = nn.ParameterList([torch.eye(3).to_sparse()])
+    nested = nn.ParameterList([torch.nested.nested_tensor([torch.ones(2)])])
     for model, text in (
         (nn.LazyLinear(3), "model/weight is not initialised"),
         (nn.Linear(3, 3, device="meta"), "model/weight is on the meta device"),
-        (sparse, "model/0 is sparse"),
+        (nested, "model/0 is nested"),
     ):
         assert_refused({"model": model}, path, UnsupportedStateError, text)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from asyncckpt import strategies
 from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.format.dtypes import is_float, torch_dtype
 from asyncckpt.format.manifest import Saved
@@ -20,6 +21,7 @@ from asyncckpt.state.job import Job
 from asyncckpt.state.restore.stored import SavedPart, StoredState
 from asyncckpt.strategies.layout import DTYPE_NAMES, Param
 from asyncckpt.strategies.optimizers import OptimizerView
+from asyncckpt.strategies.subclasses import is_subclass
 
 Step = Callable[[], None]
 BOUND = "Stored for each rank apart"
@@ -72,6 +74,24 @@ class Context:
     @cached_property
     def param_names(self) -> set[str]:
         return {name for p in self.job.params for name in (p.name, *p.aliases)}
+
+    @cached_property
+    def live_subclasses(self) -> list[Tensor]:
+        """The tensors of the job that are of a subclass, whose class a load may use."""
+        job = self.job
+        found = (
+            *(p.live for p in job.layout.params.values()),
+            *job.optimizer_state,
+            *job.layout.loose,
+        )
+        return [t for t in found if is_subclass(strategies.shard_of(t))]
+
+    def holder_of(self, stored: TensorInfo) -> int:
+        """Return a saved rank whose values describe a tensor that this rank takes."""
+        is_homes = self.stored.is_covered or self.stored.home in self.saved.holders(
+            stored
+        )
+        return self.stored.home if is_homes else self.saved.holders(stored)[0]
 
     def stepped_names(self, view: OptimizerView) -> set[str]:
         """Return the names of the weights that an optimizer updates."""

@@ -19,6 +19,7 @@ from asyncckpt.strategies.optimizers import (
     OptimizerView,
     Slot,
 )
+from asyncckpt.strategies.subclasses import is_subclass
 
 
 class Elementwise:
@@ -140,7 +141,13 @@ class Elementwise:
         )
         live = data is not None and data.dtype == dtype and not has_gaps
         if data is None or not live:
-            tensor = torch.empty_like(like, dtype=dtype, requires_grad=False)
+            # A subclass decides of which class its zeros are, as for the optimizer.
+            make = (
+                torch.zeros_like
+                if is_subclass(strategies.shard_of(like))
+                else torch.empty_like
+            )
+            tensor = make(like, dtype=dtype, requires_grad=False)
             data = strategies.local_of(tensor)
             if sum(param.region.numel for _, param, _ in found) < data.numel():
                 data.zero_()  # padding, or weights that had no state

@@ -16,6 +16,7 @@ from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import CustomModule
 from asyncckpt.state.packing import ModelDetails
 from asyncckpt.state.restore import meaning
+from asyncckpt.state.restore.composites import OTHER_FORM
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.model_parts import join_model
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
@@ -118,7 +119,7 @@ def _fitting(
         }
         ours = live.entries.get(prefix) if live and not module.reads_state else None
         if ours and (difference := _other_form(stored, ours, is_read)):
-            context.misfits["Stored in another form"].append(
+            context.misfits[OTHER_FORM].append(
                 f"{_title(name, prefix)} has {difference}"
             )
             context.withheld.update(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
@@ -38,10 +38,7 @@ def compare_trained(context: Context, view: ModelView) -> None:
         stored, origin = context.find(param.name), context.stored.origin(param.name)
         if not (stored and origin) or 0 in stored.shape:
             continue
-        rank = context.stored.home
-        if not context.stored.is_covered:
-            rank = context.saved.holders(stored)[0]
-        if found := listed_by(rank):
+        if found := listed_by(context.holder_of(stored)):
             lists_frozen, listed = found
             is_listed = not listed.isdisjoint((origin.name, stored.name))
             if (is_listed == lists_frozen) != param.frozen:
@@ -54,6 +51,22 @@ def compare_trained(context: Context, view: ModelView) -> None:
                 f"{format_truncated(names)}. To go on as the saved run did, call "
                 f"requires_grad_({frozen}) on them."
             )
+
+
+def forms_by_rank(context: Context, view: ModelView) -> Callable[[int], dict[str, str]]:
+    """Return a function that gives the forms of a saved rank's tensors, by name."""
+
+    @cache
+    def forms_of(rank: int) -> dict[str, str]:
+        parts = (
+            details_in(view.name, p) for p in context.stored.parts(view.name, rank)
+        )
+        listed = (
+            item for details in parts if details for item in details.forms.items()
+        )
+        return {name: form for form, names in listed for name in names}
+
+    return forms_of
 
 
 def prepare_adapters(

@@ -13,6 +13,7 @@ from asyncckpt.data import stateful_loaders
 from asyncckpt.data.positions import NO_POSITION
 from asyncckpt.format import values
 from asyncckpt.state.launch import Candidates, is_scheduler
+from asyncckpt.state.restore.composites import drop_derived
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.groups import regroup_scheduler
 from asyncckpt.state.restore.models import MISSING
@@ -44,6 +45,9 @@ def plan_stateful(
             return partial(obj.load_state_dict, values.decode(*planned))
 
         context.preparations.append((name, prepare))
+        context.preparations.append(
+            (name, lambda: partial(drop_derived, load.wrappers))
+        )
 
 
 def plan_object(context: Context, member: Member) -> None:

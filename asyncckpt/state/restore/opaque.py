@@ -15,6 +15,7 @@ from asyncckpt.state.restore.models import UNEXPECTED
 from asyncckpt.state.restore.optimizer_parts import JoinedOptimizer
 from asyncckpt.strategies import local_of
 from asyncckpt.strategies.optimizers import OptimizerView, options_of
+from asyncckpt.strategies.subclasses import is_composite
 
 
 def fits(context: Context, view: OptimizerView, joined: JoinedOptimizer) -> bool:
@@ -156,6 +157,8 @@ def _undo_casts(live: dict[str, Any], saved: dict[str, Any], is_torchs: bool) ->
 def _is_cast_of(loaded: Tensor, saved: Tensor) -> bool:
     """Whether loading code has done no more to ``saved`` than change its type."""
     loaded, saved = local_of(loaded), local_of(saved)
+    if is_composite(loaded) or is_composite(saved):
+        return type(loaded) is type(saved)
     return loaded.shape == saved.shape and torch.allclose(
         loaded, saved.to(loaded), rtol=0, atol=0, equal_nan=True
     )

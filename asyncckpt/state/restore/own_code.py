@@ -19,7 +19,7 @@ from asyncckpt.state.extras import Extras, Keys, read_extras
 from asyncckpt.state.guard import NeedsWholeWeights, Subtree, storage_id
 from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import CustomModule, strategy_hooks
-from asyncckpt.strategies import local_of
+from asyncckpt.strategies import local_bytes, local_of
 from asyncckpt.strategies.layout import Layout
 
 # Loading code is handed copies. Beyond this size they are made in host memory.
@@ -32,7 +32,7 @@ class SavedModel:
 
     entries: dict[str, Any]  # by their keys in the state_dict of the whole model
     keys: dict[str, Keys]  # by the name of the module
-    versions: dict[str, int] | None  # None if the checkpoint does not tell
+    versions: dict[str, Any] | None  # None if the checkpoint does not tell
 
 
 def readers(view: ModelView) -> Iterator[CustomModule]:
@@ -230,7 +230,7 @@ def _copies(subtree: Subtree, resized: Mapping[str, Tensor]) -> dict[str, Tensor
         for key, tensor in subtree.tensors.items()
         if key not in resized and not is_lazy(tensor)
     }
-    is_large = sum(local_of(t).nbytes for t in tensors.values()) > _DEVICE_COPY_BYTES
+    is_large = sum(map(local_bytes, tensors.values())) > _DEVICE_COPY_BYTES
     made: dict[int, Tensor] = {}
     for tensor in tensors.values():
         if id(tensor) in subtree.partitioned:

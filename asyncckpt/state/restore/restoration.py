@@ -21,9 +21,10 @@ from asyncckpt.state.extras import Extras, read_extras
 from asyncckpt.state.held import memory_of
 from asyncckpt.state.job import Job
 from asyncckpt.state.models import ModelView
+from asyncckpt.state.restore.composites import plan_composites
 from asyncckpt.state.restore.context import BOUND, Context, Step
 from asyncckpt.state.restore.extras import plan_extras
-from asyncckpt.state.restore.meaning import compare_trained
+from asyncckpt.state.restore.meaning import compare_trained, forms_by_rank
 from asyncckpt.state.restore.models import MISSING, plan_weights
 from asyncckpt.state.restore.objects import (
     is_opaque,
@@ -103,7 +104,9 @@ class Restoration:
             )
         for view, extras in zip(job.models, self._extras, strict=True):
             if view.name in names:
-                plan_extras(context, view, extras)  # first: it may resize weights
+                # These come first, since they may resize or withhold weights.
+                plan_composites(context, view, forms_by_rank(context, view))
+                plan_extras(context, view, extras)
                 if optimizers:
                     compare_trained(context, view)
         for name in dict.fromkeys(view.name for view in optimizers):
@@ -210,14 +213,8 @@ class Restoration:
         ]
         if not any(used):
             return set()
-        states = (
-            s
-            for view in job.optimizers
-            for s in getattr(view.inner, "state", {}).values()
-        )
-        moments = (v for s in states if isinstance(s, dict) for v in s.values())
-        known = (*(param.data for param in job.params), *moments)
-        used.append({memory_of(t) for t in known if isinstance(t, torch.Tensor)})
+        known = (*(param.data for param in job.params), *job.optimizer_state)
+        used.append(set(map(memory_of, known)))
         counts = Counter(memory for of_object in used for memory in of_object)
         return {memory for memory, count in counts.items() if count > 1}
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from asyncckpt import rng
+from asyncckpt import rng, strategies
 from asyncckpt.errors import format_truncated, printable
 from asyncckpt.format import trees
 from asyncckpt.format.dtypes import is_float
@@ -26,12 +26,14 @@ from asyncckpt.state.extras import view_of
 from asyncckpt.state.guard import run_guarded
 from asyncckpt.state.held import Held, memory_of
 from asyncckpt.state.job import Job
+from asyncckpt.state.packing import PackedTensor
 from asyncckpt.state.restore.by_key import Filling, SavedKeys
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.models import MISSING, UNEXPECTED
 from asyncckpt.state.restore.stored import Origin, SavedPart
 from asyncckpt.state.restore.tensors import LiveValue, TensorList, stored_in
 from asyncckpt.state.sources import Member
+from asyncckpt.strategies import subclasses
 from asyncckpt.strategies.layout import DTYPE_NAMES
 
 
@@ -62,6 +64,11 @@ class StatefulLoad:
         ):
             self._ask(job, may_gather=is_moved or is_sharded, must_work=is_sharded)
         self._held = Held(member.obj, job.layout)  # with the state that it has now
+        weights = [p for module in self._held.modules for p in module.parameters()]
+        job.layout.loose += (*self._live.listed, *weights)
+        self.wrappers = list(
+            filter(subclasses.is_subclass, map(strategies.shard_of, weights))
+        )
 
     @property
     def live_names(self) -> list[str]:
@@ -88,7 +95,9 @@ class StatefulLoad:
             self._parts.sort(key=lambda part: -len(self._paths[part].keys() & wanted))
         for path in wanted:
             for entry, at in self._keys.tensors_at(path):
-                stored.claim([Origin(self._stored_name(entry.part, entry.path, at))])
+                stored.claim(
+                    map(Origin, self._stored_names(entry.part, entry.path, at))
+                )
 
     def plan(self, shared: set[int | None]) -> tuple[Any, list[Tensor]] | None:
         """Return the value to load and its tensors, or None if it does not fit.
@@ -147,7 +156,7 @@ class StatefulLoad:
             tensor = stored_in(context, part, paths[path])
             # Where each rank has a value of its own, another's claim is not for this.
             is_single = tensor.kind in EXACT_KINDS or context.saved.is_shared(tensor)
-            name = self._stored_name(part, path, paths[path])
+            name = self._stored_names(part, path, paths[path])[0]
             if (is_single or not is_own) and stored.is_claimed(name):
                 return True
         return False
@@ -174,6 +183,7 @@ class StatefulLoad:
             n
             for n, t in templates.items()
             if self._held.weight_of(t) is not None
+            and not tensors.described[n].composite
             and t.shape != tensors.stored[n].shape
         }
         planned = tensors.plan_each(templates, in_place)
@@ -194,7 +204,9 @@ class StatefulLoad:
         if not context.same_ranks or len(stored.parts(name, part.rank)) > here:
             exact = [tensor for tensor in self._listed if tensor.kind in EXACT_KINDS]
             paths = trees.tensors(part.packed.value).items()
-            self._report_unclaimed(exact, {self._stored_name(part, *p) for p in paths})
+            self._report_unclaimed(
+                exact, {n for p in paths for n in self._stored_names(part, *p)}
+            )
         wanted = self._live.tensors
         lacking = [self._name_of(p) for p in wanted if p not in self._paths[part]]
         if not (lacking and tensors.stored):
@@ -242,10 +254,14 @@ class StatefulLoad:
                 *dict.fromkeys(context.misfits[UNEXPECTED] + texts)
             ]
 
-    def _stored_name(self, part: SavedPart, path: Path, number: int) -> str:
-        """Return the name of the tensor at a saved path. A tied one has several."""
-        tensor, name = stored_in(self._context, part, number), self._name_of(path)
-        return name if name in tensor.aliases else part.packed.tensors[number].name
+    def _stored_names(self, part: SavedPart, path: Path, number: int) -> list[str]:
+        """Return the names of what lies at a saved path, which may be aliases."""
+        stored = stored_in(self._context, part, number)
+        described, name = part.packed.tensors[number], self._name_of(path)
+        tied = [
+            name + own.removeprefix(described.name) for own in described.stored_names()
+        ]
+        return tied if tied and tied[0] in stored.aliases else described.stored_names()
 
     def _in_place(
         self, node: Any, tensors: TensorList, shared: set[int | None]
@@ -273,18 +289,39 @@ class StatefulLoad:
             ):
                 continue
             stored, is_held = tensors.stored[number], self._held.has(live)
-            dtype = DTYPE_NAMES.get(live.dtype, "")
-            is_cast = is_held and is_float(dtype) and is_float(stored.dtype)
             if (
                 (is_held or is_for_dcp or isinstance(live, DTensor))
                 and len(uses[memory]) == 1
-                and live.shape == stored.shape
-                and (dtype == stored.dtype or is_cast)
-                and not (live.is_meta or live.is_conj() or live.is_neg())
-                and (live.is_contiguous() or 0 not in live.stride())
+                and self._can_fill(live, tensors.described[number], stored, is_held)
             ):
                 chosen.add(number)
         return {number for number in chosen if len(templates[number]) == 1}
+
+    def _can_fill(
+        self, live: Tensor, described: PackedTensor, stored: TensorInfo, is_held: bool
+    ) -> bool:
+        local = strategies.local_of(live)
+        if saved := described.composite:
+            shard = strategies.shard_of(live)
+            is_alike = (
+                subclasses.is_subclass(shard)
+                and subclasses.form_of(shard) == saved.form
+            )
+            if not (is_alike and isinstance(live, DTensor)):
+                return is_alike and described.spread is None
+            spread = strategies.dtensor_strategy().describe(live, described.name)
+            return spread == described.spread and self._context.stored.is_own(stored)
+        dtype = DTYPE_NAMES.get(live.dtype, "")
+        return (
+            not subclasses.is_composite(local)
+            and live.shape == stored.shape
+            and (
+                dtype == stored.dtype
+                or (is_held and is_float(dtype) and is_float(stored.dtype))
+            )
+            and not (local.is_meta or local.is_conj() or local.is_neg())
+            and (local.is_contiguous() or 0 not in local.stride())
+        )
 
     def _elsewhere(self, names: list[str]) -> bool:
         """Whether a saved rank has one of ``names`` that the manifest does not list."""

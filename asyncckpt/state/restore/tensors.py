@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from functools import partial
+from collections.abc import Callable, Container, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,10 +15,23 @@ from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.format import trees, values
 from asyncckpt.format.dtypes import torch_dtype
 from asyncckpt.format.pieces import ReadItem, TensorInfo
-from asyncckpt.state.packing import PackedTensor
+from asyncckpt.state.packing import Composite, PackedTensor
+from asyncckpt.state.restore import composites
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.stored import SavedPart
+from asyncckpt.strategies import subclasses
 from asyncckpt.strategies.layout import whole_param
+
+
+class Unbuilt:
+    """A subclass or a sparse tensor. Call it to build it, once its parts are full."""
+
+    def __init__(self, saved: Composite, build: Callable[[], Tensor]) -> None:
+        self.shape, self.dtype = saved.shape, torch_dtype(saved.dtype)
+        self._build = cache(build)
+
+    def __call__(self) -> Tensor:
+        return self._build()
 
 
 class TensorList:
@@ -29,7 +42,8 @@ class TensorList:
         self._context = context
         self._numbers: dict[tuple[SavedPart, int], int] = {}
         self.described: list[PackedTensor] = []
-        self.stored: list[TensorInfo] = []
+        self.stored: list[TensorInfo] = []  # for a composite, the first of its parts
+        self._ranks: list[int] = []
         for number in range(len(whole.packed.tensors) if whole else 0):
             assert whole
             self.add(whole, number)
@@ -40,6 +54,7 @@ class TensorList:
             self._numbers[part, number] = len(self.stored)
             self.stored.append(stored_in(self._context, part, number))
             self.described.append(part.packed.tensors[number])
+            self._ranks.append(part.rank)
         return self._numbers[part, number]
 
     def adopt(self, part: SavedPart, node: Any) -> Any:
@@ -52,7 +67,7 @@ class TensorList:
         self,
         templates: Mapping[int, Tensor] | None = None,
         in_place: Container[int] = (),
-    ) -> list[Tensor] | None:
+    ) -> list[Any] | None:
         """Return a tensor for each that will hold it, or None if one does not fit."""
         found = self.plan_each(templates or {}, in_place)
         tensors = [tensor for tensor in found if tensor is not None]
@@ -60,13 +75,18 @@ class TensorList:
 
     def plan_each(
         self, templates: Mapping[int, Tensor], in_place: Container[int]
-    ) -> list[Tensor | None]:
+    ) -> list[Any]:
         """``templates`` are the live tensors by number. They say how a DTensor lies."""
-        found: list[Tensor | None] = []
+        found: list[Any] = []
         for number, pair in enumerate(zip(self.described, self.stored, strict=True)):
-            if number in in_place:
+            rank, live = self._ranks[number], templates.get(number)
+            if number in in_place and pair[0].composite:
+                found.append(self._fill_parts(templates[number], pair[0], rank))
+            elif number in in_place:
                 found.append(self._fill(templates[number], pair[1]))
-            elif (tensor := self._fresh(*pair, templates.get(number))) is not None:
+            elif pair[0].composite:
+                found.append(self._unbuilt(pair[0], rank, live))
+            elif (tensor := self._fresh(*pair, live)) is not None:
                 found.append(_dressed(tensor, pair[0]))
             else:
                 found.append(None)
@@ -75,13 +95,63 @@ class TensorList:
     def _fill(self, live: Tensor, stored: TensorInfo) -> Tensor | None:
         context, name = self._context, stored.name
         param = strategies.of(live).place(live, name, context.job.layout)
-        param = param or whole_param(live, None)
+        param = param or whole_param(strategies.local_of(live), None)
         if context.fits(stored, param, name) and context.castable(
             stored, live.dtype, name
         ):
             context.items.append(ReadItem(stored, param.region, param.data))
             return live
         return None
+
+    def _fill_parts(
+        self, live: Tensor, described: PackedTensor, rank: int
+    ) -> Tensor | None:
+        leaves = subclasses.leaves_of(strategies.shard_of(live)).items()
+        filled = [
+            self._fill(leaf, _stored(self._context, described.name + path, rank))
+            for path, leaf in leaves
+        ]
+        return None if any(leaf is None for leaf in filled) else live
+
+    def _unbuilt(
+        self, described: PackedTensor, rank: int, template: Tensor | None
+    ) -> Unbuilt | None:
+        context, saved, spread = self._context, described.composite, described.spread
+        assert saved
+        build = composites.builder(context, saved, described.name, template)
+        shard = None if template is None else strategies.shard_of(template)
+        inner = (
+            subclasses.parts_of(shard)
+            if shard is not None and subclasses.is_subclass(shard)
+            else {}
+        )
+        parts: dict[str, Any] = {
+            key: self._unbuilt(part, rank, inner.get(key))
+            if part.composite
+            else self._fresh(part, _stored(context, part.name, rank), None)
+            for key, part in saved.parts.items()
+        }
+        if build is None or any(part is None for part in parts.values()):
+            return None
+        dtensors, layout = strategies.dtensor_strategy, context.job.layout
+        # A shard fits only its own place in the same mesh.
+        if (
+            spread
+            and (
+                rank != layout.rank
+                or dtensors().rebuild(spread, torch.empty(0), layout) is None
+            )
+        ) or (isinstance(template, DTensor) and not spread):
+            context.refuse_recut(described.name)
+            return None
+
+        def finish() -> Tensor:
+            tensor = build({k: p() if callable(p) else p for k, p in parts.items()})
+            whole = dtensors().rebuild(spread, tensor, layout) if spread else tensor
+            assert whole is not None
+            return _dressed(whole, described)
+
+        return Unbuilt(saved, finish)
 
     def _fresh(
         self, described: PackedTensor, stored: TensorInfo, template: Tensor | None
@@ -127,8 +197,14 @@ def stored_in(context: Context, part: SavedPart, number: int) -> TensorInfo:
     """Return the stored tensor that a part's values refer to by ``number``."""
     if not 0 <= number < len(part.packed.tensors):
         raise DamagedCheckpointError("a stored value is malformed: it lacks a tensor")
-    name = part.packed.tensors[number].name
-    if (stored := context.saved.copy_of(name, part.rank)) is None:
+    described = part.packed.tensors[number]
+    return _stored(
+        context, (described.stored_names() or [described.name])[0], part.rank
+    )
+
+
+def _stored(context: Context, name: str, rank: int) -> TensorInfo:
+    if (stored := context.saved.copy_of(name, rank)) is None:
         raise DamagedCheckpointError(f"its values refer to {name}, which it lacks")
     return stored
 
