@@ -15,6 +15,17 @@ def orders(shape):
     return st.just(()) | st.permutations(range(len(shape))).map(tuple)
 
 
+def packings(shape):
+    fitting = [
+        (dim, blocks, parts)
+        for dim, length in enumerate(shape)
+        for blocks in (1, 2, 3)
+        for parts in (2, 3)
+        if length and length % (blocks * parts) == 0
+    ]
+    return st.sampled_from([(), *fitting])
+
+
 @st.composite
 def ranges(draw, limit):
     if draw(st.booleans()):
@@ -27,7 +38,13 @@ def regions(draw, shape):
     sides = [draw(ranges(length)) for length in shape]
     size = tuple(stop - start for start, stop in sides)
     offset = tuple(start for start, _ in sides)
-    return Region(offset, size, *draw(ranges(prod(size))), draw(orders(shape)))
+    return Region(
+        offset,
+        size,
+        *draw(ranges(prod(size))),
+        draw(orders(shape)),
+        draw(packings(shape)),
+    )
 
 
 @st.composite
@@ -41,7 +58,9 @@ def rules(draw, shape):
         offset = draw(st.integers(0, 9))
         chunk = -(-(offset + prod(shape)) // slots) + draw(st.integers(1, 4))
     members = prod(parts for _, parts in cuts) * slots * replicas
-    return Rule(0, cuts, offset, chunk, replicas, draw(orders(shape))), members
+    return Rule(
+        0, cuts, offset, chunk, replicas, draw(orders(shape)), draw(packings(shape))
+    ), members
 
 
 def numbered(shape):
@@ -53,11 +72,20 @@ def sliced(tensor, offset, size):
     return tensor[(*box, ...)]
 
 
+def packed(tensor, packing):
+    """Rank by rank, the chunks that it gets of each block."""
+    if not packing:
+        return tensor
+    dim, blocks, parts = packing
+    chunks = [np.split(block, parts, dim) for block in np.split(tensor, blocks, dim)]
+    return np.concatenate([block[n] for n in range(parts) for block in chunks], dim)
+
+
 def ordered(box, region):
     return box.transpose(region.order or tuple(range(box.ndim)))
 
 
 def elements(shape, region):
     """The row-major numbers of a region's elements, as they lie in its memory."""
-    box = sliced(numbered(shape), region.offset, region.size)
+    box = sliced(packed(numbered(shape), region.packing), region.offset, region.size)
     return ordered(box, region).flatten()[region.start : region.stop]

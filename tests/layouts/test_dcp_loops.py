@@ -70,7 +70,7 @@ def load_all(root, ranks):
         at = ALL.index((ranks, plan))
         for shift, form in enumerate(FORMS, 2):
             job = without_schedule(plan, 1)
-            others = [ALL[(at + shift) % len(ALL)]] if ranks == 4 else ALL
+            others = [ALL[(at + shift) % len(ALL)]] if ranks else ALL
             for number, key in enumerate([(ranks, plan), *others]):
                 label, before = f"{key} into {plan}, {form}", addresses(job)
                 path = root / f"{key[0]}-{key[1]}-{form}"

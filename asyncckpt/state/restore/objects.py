@@ -27,11 +27,8 @@ from asyncckpt.strategies.base import Engine
 
 def is_opaque(member: Member) -> bool:
     """Whether it is an object of the program's own, which may hold any tensors."""
-    obj = member.obj
     # A loader's state_dict would start its workers.
-    return member.kind == "object" and not (
-        stateful_loaders.is_loader(obj) or is_scheduler(obj)
-    )
+    return member.kind == "object" and not stateful_loaders.is_loader(member.obj)
 
 
 def plan_stateful(
@@ -42,7 +39,11 @@ def plan_stateful(
 
         def prepare() -> Step:
             context.notes += stateful_loaders.lost_in(obj)
-            return partial(obj.load_state_dict, values.decode(*planned))
+            state = values.decode(*planned)
+            if not is_scheduler(obj):
+                return partial(obj.load_state_dict, state)
+            launch = saved_launch(name, load.best_part.packed)
+            return partial(_load_scheduler, context, load.member, state, launch)
 
         context.preparations.append((name, prepare))
         context.preparations.append(
@@ -51,13 +52,13 @@ def plan_stateful(
 
 
 def plan_object(context: Context, member: Member) -> None:
-    name, obj = member.name, member.obj
+    name = member.name
     parts = context.stored.candidates(name, member.part)
     if not _is_of_saved_type(context, member):
         return
     if not parts:
         context.misfits[MISSING].append(name)
-    elif member.kind == "scheduler" or is_scheduler(obj):
+    elif member.kind == "scheduler":
         _plan_scheduler(context, member, parts[0])
     else:
         _plan_values(
@@ -117,7 +118,7 @@ def _plan_scheduler(context: Context, member: Member, default: SavedPart) -> Non
     parts = [_scheduler_of(context, member, group.part) or default for group in groups]
     first = parts[0] if parts else default
     saved_type, live_type = first.packed.type, type(member.obj).__name__
-    if member.kind == "scheduler" and saved_type not in (UNSET, live_type):
+    if saved_type not in (UNSET, live_type):
         context.misfits["Types differ"].append(
             f"{name} is a {saved_type} in the checkpoint, a {live_type} here"
         )
@@ -129,7 +130,7 @@ def _plan_scheduler(context: Context, member: Member, default: SavedPart) -> Non
 
     def prepare() -> Step:
         states = {part: values.decode(node, planned) for part, node in nodes.items()}
-        if groups and member.kind == "scheduler":
+        if groups:
             pairs = zip(parts, groups, strict=True)
             regroup_scheduler(
                 states[first], [(states[p], g.number, g.total) for p, g in pairs]

@@ -58,6 +58,7 @@ class StatefulLoad:
             or is_sharded
             or not is_alone
             or job.has_parts
+            or any(tensor.inner for tensor in self._listed)
             or _is_for_dcp(member.obj)
             or held.modules
             or held.optimizers
@@ -77,6 +78,10 @@ class StatefulLoad:
     @property
     def live_tensors(self) -> Iterable[Tensor]:
         return self._live.listed
+
+    @property
+    def best_part(self) -> SavedPart:
+        return self._parts[0]
 
     def claim(self, context: Context) -> None:
         """Find the saved parts that have this object's tensors, and claim those."""
