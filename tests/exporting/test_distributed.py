@@ -1,5 +1,7 @@
 """Experts, stages, wrappers and averages that real ranks saved."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -51,7 +53,8 @@ def ema_of(model):
 
 def save_all(root):
     from accelerate import Accelerator
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter
     from transformers.distributed import DistributedConfig
 
     rank = dist.get_rank()
@@ -65,6 +68,12 @@ def save_all(root):
         if name == "experts":
             model.save_pretrained(root / "experts-theirs")
     save({"model": sharded(build())}, root / "fsdp2")
+    with mock.patch.dict(conversion_mapping._checkpoint_conversion_mapping_cache):
+        turn = WeightConverter("o_proj.weight", "o_proj.weight", [Transpose(0, 1)])
+        conversion_mapping.register_checkpoint_conversion_mapping(
+            "MixtralForCausalLM", [turn]
+        )
+        save({"model": sharded(build())}, root / "transposed")
     save({"model": AppState(sharded(build(tied=True)))}, root / "app-fsdp2")
     ddp = nn.parallel.DistributedDataParallel(build(tied=True))
     save({"model": Holder(flat, ddp)}, root / "app-ddp")
@@ -113,6 +122,11 @@ def test_the_ordinary_export_of_a_pipeline(root, tmp_path):
     export(root / "pipeline", tmp_path / "ours")
     build(tied=True).save_pretrained(tmp_path / "theirs", save_original_format=False)
     assert_same_files(tmp_path / "ours", tmp_path / "theirs")
+
+
+def test_fsdp2_does_not_hide_that_a_load_would_convert_twice(root, tmp_path):
+    with pytest.raises(UnsupportedStateError, match=r"o_proj.* Pass original_format"):
+        export(root / "transposed", tmp_path)
 
 
 def test_the_extra_state_of_every_rank_is_exported(root, tmp_path):
