@@ -149,7 +149,8 @@ def launch(function, folder, cases, layout_of):
     results = {}
     for count in sorted({LAYOUTS[layout_of(case)][0] for case in cases}):
         own = [case for case in cases if LAYOUTS[layout_of(case)][0] == count]
-        ranks = run_ranks(count * (count > 1), function, folder, own, timeout=800)
+        call = moe.with_shared_groups, function, folder, own
+        ranks = run_ranks(count * (count > 1), *call, timeout=800)
         results |= {case: [rank[case] for rank in ranks] for case in own}
     return results
 

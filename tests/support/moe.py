@@ -1,7 +1,10 @@
 """Tiny random models for transformers' ``DistributedConfig``, and their whole state."""
 
+from unittest import mock
+
 import torch
 import transformers
+from torch.distributed import device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
@@ -43,6 +46,23 @@ def save_phi3(folder, seed=0):
 def _save(config, folder, seed):
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def with_shared_groups(function, *args):
+    """Call it, with all meshes using one process group for each set of ranks.
+
+    Each gloo group has a polling thread, and a mesh never ends its groups. Those of a
+    few dozen models would take all of the CPU.
+    """
+    new_group, groups = device_mesh.new_group, {}
+
+    def shared(ranks, **options):
+        if tuple(ranks) not in groups:
+            groups[tuple(ranks)] = new_group(ranks, **options)
+        return groups[tuple(ranks)]
+
+    with mock.patch.object(device_mesh, "new_group", shared):
+        return function(*args)
 
 
 def from_pretrained(folder, **sizes):
