@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 from asyncckpt.format.regions import overlap, strides_of
-from tests.format.strategies import elements, numbered, ordered, regions, shapes, sliced
+from tests.format.strategies import (
+    elements,
+    numbered,
+    ordered,
+    packed,
+    regions,
+    shapes,
+    sliced,
+)
 
 
 def view(memory, size, start, strides):
@@ -43,11 +51,11 @@ def test_the_moves_carry_exactly_the_common_elements(data):
 def test_they_fill_a_box_with_gaps_and_in_any_order(data):
     shape = data.draw(shapes)
     one, other = data.draw(regions(shape)), data.draw(regions(shape))
-    box = type(other)(other.offset, other.size, 0, prod(other.size))
+    box = type(other)(other.offset, other.size, 0, prod(other.size), (), other.packing)
     strides = tuple(2 * stride for stride in strides_of(box.size, other.order))
     stored = elements(shape, one)
     live = carry(overlap(shape, one, box, strides), stored, 2 * box.numel)
-    wanted = sliced(numbered(shape), box.offset, box.size)
+    wanted = sliced(packed(numbered(shape), box.packing), box.offset, box.size)
     if box.numel:
         expected = np.where(np.isin(wanted, stored), wanted, -1)
         assert np.array_equal(view(live, box.size, 0, strides), expected)
@@ -57,7 +65,9 @@ def test_they_fill_a_box_with_gaps_and_in_any_order(data):
 def test_a_region_is_a_few_boxes_in_order(data):
     shape = data.draw(shapes)
     region = data.draw(regions(shape))
-    boxes = [sliced(numbered(shape), *box) for box in region.boxes()]
+    boxes = [
+        sliced(packed(numbered(shape), region.packing), *box) for box in region.boxes()
+    ]
     found = [n for box in boxes for n in ordered(box, region).flat]
     assert found == elements(shape, region).tolist()
     assert len(boxes) <= max(2 * len(shape) - 1, 1)

@@ -72,8 +72,9 @@ class Groups:
         for index, sources in enumerate(self._sources):
             first, *others = [saved[number] for number in sources] or [{}]
             options = {k: v for k, v in first.items() if k not in (*keep, "params")}
-            for key in _LAYOUT_OPTIONS if "moe" in options else ():
-                options.pop(key, None)
+            live = self._view.inner.param_groups[index]
+            if any("moe" in group for group in (live, first, *others)):
+                options = {k: v for k, v in options.items() if k not in _LAYOUT_OPTIONS}
             if unequal := [
                 key for key, value in options.items()
                 if any(repr(other.get(key)) != repr(value) for other in others)
