@@ -1,4 +1,4 @@
-"""Pipelines with colliding names, odd optimizers, drifting replicas and wrong models."""
+"""Pipelines with colliding names, odd optimizers, drifting replicas or wrong models."""
 
 import pytest
 import torch
@@ -195,10 +195,11 @@ def the_data_goes_on_from_the_same_sample_in_another_split(path):
     checkpointer, stream = batches(Plan((2, 2), pp=2, data="fsdp"), False)
     next(stream), next(stream)
     checkpointer.save(2).result()
+    del stream  # or the position would go back to its loader
     for plan in (Plan(data="fsdp"), Plan((1, 1, 1, 1), pp=4)):
         seen = [None] * dist.get_world_size()
         dist.all_gather_object(seen, next(batches(plan, True)[1]).tolist())
-        assert sorted({n for batch in seen for n in batch}) == list(range(16, 24)), plan
+        assert sorted({n for batch in seen for n in batch}) == list(range(16, 24)), seen
 
 
 CASES = (
