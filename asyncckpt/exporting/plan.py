@@ -183,6 +183,12 @@ def _check(saved: Saved, model: str, entries: list[ExportedTensor]) -> None:
         raise refusal(
             model, f"two weights would be called {format_truncated(twice, 3)}"
         )
+    if inner := [e.name for e in entries if any(t.inner for t in e.sources.values())]:
+        raise refusal(
+            model,
+            f"{format_truncated(inner, 3)} belongs to a tensor subclass or a sparse "
+            "tensor, which safetensors cannot hold",
+        )
     is_bound = saved.is_bound_to_ranks
     if apart := [e.name for e in entries if any(map(is_bound, e.sources.values()))]:
         raise MismatchError(

@@ -131,4 +131,6 @@ def _label(slot: Slot, holder: OptimizerParam) -> str:
         ):
             return first.name
     parts = [(param.name, param.region, at) for param, at in holder.members]
-    return f"{first.name}@{hashes.digest(repr(parts).encode())[:12]}"
+    # Checkpoints hold this digest, and 0.1.0's regions had no packing.
+    text = repr(parts).replace(", packing=())", ")")
+    return f"{first.name}@{hashes.digest(text.encode())[:12]}"

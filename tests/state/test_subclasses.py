@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,6 +17,8 @@ from asyncckpt import (
     AsyncCheckpointer,
     DamagedCheckpointError,
     MismatchError,
+    UnsupportedStateError,
+    export,
     open_checkpoint,
 )
 from tests.cli.conftest import cli
@@ -172,6 +175,11 @@ def test_each_resumes_exactly(tmp_path):
         "composites"
     ]
     assert cli("diff", folder, folder).code == 0
+    for case in ("nf4", "sparse buffers"):
+        with pytest.raises(UnsupportedStateError, match="subclass or a sparse"):
+            export(tmp_path / case, tmp_path / "exported")
+    (file,) = export(tmp_path / "float8", tmp_path / "exported")
+    mlp().load_state_dict(load_file(file))
 
 
 def all_sharded(root):
