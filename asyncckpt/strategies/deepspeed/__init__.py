@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +10,10 @@ from torch import Tensor
 
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.strategies.base import Engine, Scope, Strategy, Wrapper
+from asyncckpt.strategies.deepspeed import autotp, experts, pipeline, zero
 from asyncckpt.strategies.deepspeed.engine import EngineCounters
-from asyncckpt.strategies.deepspeed.support import check_supported
-from asyncckpt.strategies.deepspeed.zero import (
-    PLACERS,
-    is_wrapper,
-    partition_of,
-    refusal,
-)
+from asyncckpt.strategies.deepspeed.parallel import drop_single_slot, local_param
+from asyncckpt.strategies.deepspeed.support import Parallelism, parallelism_of
 from asyncckpt.strategies.layout import Layout, Param, wrapper_missing
 from asyncckpt.strategies.optimizers import ADAM, Family, type_name
 
@@ -43,23 +38,17 @@ class DeepSpeed(Strategy):
         if not isinstance(engine, DeepSpeedEngine):  # one of DeepSpeed's layers
             return scope
         layout.labels.add(f"ZeRO-{int(engine.zero_optimization_stage())}")
+        parallelism = parallelism_of(engine, layout)
         replicated = layout.replicated_over(engine.seq_data_parallel_group)
-        check_supported(engine, replicated if layout.spans_all(replicated) else None)
-        optimizer = engine.optimizer
-        if is_wrapper(optimizer) and id(optimizer) not in layout.memo:
-            layout.memo[id(optimizer)] = True
-            PLACERS[type(optimizer).__name__](optimizer, layout)
+        if id(engine) not in layout.memo:
+            layout.memo[id(engine)] = True
+            zero.place_masters(engine, layout)
+            if any(parallelism):
+                _place_parts(engine, parallelism, layout)
         return scope._replace(rule=replicated, in_engine=True)
 
     def place(self, tensor: Any, name: str, layout: Layout) -> Param | None:
-        """Place a ZeRO-3 weight without a master: it is frozen, or nothing trains."""
-        if not self.is_placeholder(tensor):
-            return None
-        part = tensor.ds_tensor
-        if part.numel() != part.ds_numel or hasattr(part, "ds_quant_scale"):
-            raise refusal("weights that are quantized or swapped to NVMe")
-        layout.before_load.append(partial(_drop_copies, tensor))
-        return partition_of(tensor, part, 0, layout)
+        return zero.frozen_partition(tensor, layout)
 
     def is_placeholder(self, tensor: Tensor) -> bool:
         return "ds_tensor" in vars(tensor)
@@ -99,6 +88,29 @@ class DeepSpeed(Strategy):
 STRATEGY = DeepSpeed()
 
 
+def _place_parts(engine: Any, used: Parallelism, layout: Layout) -> None:
+    """Place the weights of a model that is divided among its ranks."""
+    for layer in used.moe_layers:
+        experts.place_moe_layer(layer, engine, layout)
+    for layer in used.autoep_layers:
+        experts.place_autoep_layer(layer, engine, layout)
+    if used.moe_layers or used.autoep_layers:
+        layout.labels.add("EP")
+    if not (used.pipeline or used.autotp_ranks):
+        return
+    named = engine.module.named_parameters()
+    params = [local_param(tensor, name, engine, layout) for name, tensor in named]
+    if used.pipeline:
+        layout.labels.add("PP")
+        pipeline.place_stage(engine, layout)
+    else:
+        layout.labels.add("TP")
+        layout.twins = layout.local_ranks(used.autotp_ranks)
+        for param in params:
+            drop_single_slot(param, layout)
+        autotp.place_shards(params, layout)
+
+
 def replay_adam_steps(optimizer: Any) -> None:
     """Repeat DeepSpeedCPUAdam's steps so far, on one spare element.
 
@@ -117,10 +129,3 @@ def replay_adam_steps(optimizer: Any) -> None:
     )
     for step in range(1, steps + 1):
         update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *spare)
-
-
-def _drop_copies(param: Any) -> None:
-    """Drop the gathered copies of a frozen weight, which a load outdates."""
-    if param.ds_status.name == "AVAILABLE":
-        param.partition(has_been_updated=False)
-    param.ds_secondary_tensor = None

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.activation_checkpointing.checkpointing import (
+    get_cuda_rng_tracker,
+)
 
 from asyncckpt.strategies.deepspeed.zero import is_wrapper
 from asyncckpt.strategies.layout import Layout, rescale_micro_steps
@@ -13,6 +19,8 @@ from asyncckpt.strategies.optimizers import OptimizerView, Slot, slots_of
 
 _ENGINE = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter")
+# By these options DeepSpeed finds the ranks that share a parameter group's experts.
+_EXPERT_OPTIONS = ("moe", "name")
 _HYSTERESIS = "cur_hysteresis"  # ZeRO-0 has none in DeepSpeed 0.18
 
 
@@ -31,6 +39,14 @@ class EngineCounters:
         return any(optimizer is each for each in own)
 
     def optimizer_view(self, layout: Layout) -> OptimizerView | None:
+        view = self._view()
+        if view and self._engine.has_moe_layers:
+            groups = view.inner.param_groups
+            kept = [{k: g[k] for k in _EXPERT_OPTIONS if k in g} for g in groups]
+            view.after_load = partial(_keep_options, view.inner, kept, view.after_load)
+        return view
+
+    def _view(self) -> OptimizerView | None:
         wrapper = self.optimizer
         if wrapper is None or type(wrapper).__name__ == "DeepSpeedZeRoOffload":
             return None
@@ -56,6 +72,11 @@ class EngineCounters:
                 state["loss_scale"][_HYSTERESIS] = scaler.cur_hysteresis
         if autocast := self._autocast_scaler():
             state["autocast_scaler"] = autocast.state_dict()
+        if self._engine.pipeline_parallelism:  # With seed_layers, it seeds each layer.
+            state["micro_offset"] = self._engine.module.micro_offset
+        if tracked := get_cuda_rng_tracker().get_states():
+            packed = {name: each.numpy().tobytes() for name, each in tracked.items()}
+            state["rng_tracker"] = {"owner": self._position(), "states": packed}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -74,12 +95,24 @@ class EngineCounters:
                 scaler.cur_hysteresis = state["loss_scale"][_HYSTERESIS]
         if (autocast := self._autocast_scaler()) and state.get("autocast_scaler"):
             autocast.load_state_dict(state["autocast_scaler"])
+        if engine.pipeline_parallelism:
+            engine.module.micro_offset = state.get("micro_offset", engine.micro_steps)
+        # Another layout is given rank 0's state, but its ranks must not draw alike.
+        if (saved := state.get("rng_tracker")) and saved["owner"] == self._position():
+            tracker = get_cuda_rng_tracker()
+            tracked = {
+                name: torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+                for name, packed in saved["states"].items()
+            }
+            tracker.set_states(tracker.get_states() | tracked)
 
     def set_updates(self, updates: int) -> None:
         engine = self._engine
         engine.global_steps, engine.skipped_steps = updates, 0
         engine.global_samples = updates * engine.train_batch_size()
         engine.micro_steps = updates * engine.gradient_accumulation_steps()
+        if engine.pipeline_parallelism:
+            engine.module.micro_offset = engine.micro_steps
 
     def is_accumulating(self) -> bool:
         engine = self._engine
@@ -87,6 +120,12 @@ class EngineCounters:
         if engine._is_gradient_accumulation_boundary is not None:
             return not engine._is_gradient_accumulation_boundary
         return bool(engine.micro_steps % engine.gradient_accumulation_steps())
+
+    def _position(self) -> list[Any]:
+        """What must be unchanged for this rank to take a saved generator."""
+        engine = self._engine
+        where = [dist.get_rank(), dist.get_world_size(), engine.autotp_size() or 1]
+        return [*where, engine.device.type]
 
     def _loss_scaler(self) -> Any:
         """Only a dynamic scale is state. A fixed one comes from the configuration."""
@@ -100,6 +139,18 @@ class EngineCounters:
         return self._engine.torch_autocast_z0_gradscaler or getattr(
             self._engine.optimizer, "torch_autocast_gradscaler", None
         )
+
+
+def _keep_options(
+    optimizer: Any, kept: list[dict[str, Any]], then: Callable[[], None] | None
+) -> None:
+    """Undo the load of `_EXPERT_OPTIONS`, which describe the saved run's ranks."""
+    for group, options in zip(optimizer.param_groups, kept, strict=True):
+        for key in _EXPERT_OPTIONS:
+            group.pop(key, None)
+        group.update(options)
+    if then:
+        then()
 
 
 def _stepper(wrapper: Any, sub: int) -> Any:
