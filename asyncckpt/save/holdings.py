@@ -7,12 +7,14 @@ So the traffic grows with ranks + tensors. `union.py` is rank 0's side.
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -28,10 +30,10 @@ from asyncckpt.format.rules import Group
 from asyncckpt.save.plan import SavePlan
 
 _SAMPLE_BYTES = 256
-# What becomes of a tensor, as one letter.
-SOLE = "s"  # The first holder of the set stores it for all.
-DROPPED = "d"  # Another set has the same bytes.
-APART = "a"  # Each holder of the set stores its own.
+# What becomes of a tensor.
+APART = 0  # Each holder of the set stores its own.
+SOLE = 1  # The first holder of the set stores it for all.
+DROPPED = 2  # Another set has the same bytes.
 
 
 class Holding(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -73,7 +75,7 @@ class Decision(Struct, frozen=True):
     groups: dict[str, int] = {}  # the number in the manifest, by id
     # By a set's digest, what becomes of each tensor, and the rank that stores the sole
     # ones or is first in their group.
-    fates: dict[str, tuple[str, int]] = {}
+    fates: dict[str, tuple[bytes, int]] = {}
 
 
 @dataclass
@@ -84,6 +86,15 @@ class RankListing:
     announced: list[TensorInfo]
     dropped: dict[str, TensorInfo] = field(default_factory=dict)
     staged: list[str] = field(default_factory=list)
+
+
+def compress(numbers: Sequence[int]) -> bytes:
+    """Pack a number for each tensor of a set. Every rank fetches those of all sets."""
+    return zlib.compress(np.array(numbers, "<u4").tobytes())
+
+
+def _numbers(data: bytes) -> list[int]:
+    return list(map(int, np.frombuffer(zlib.decompress(data), "<u4")))
 
 
 def group_id(group: Group) -> str:
@@ -159,7 +170,7 @@ class RankSets:
         return Report(sets, exports, replicas if self._rank in request.suspects else {})
 
     def hashes(
-        self, batches: Mapping[str, list[int]], buffer: memoryview
+        self, batches: Mapping[str, bytes], buffer: memoryview
     ) -> dict[str, dict[int, str]]:
         """Hash this rank's share of some tensors, by set and by batch.
 
@@ -169,7 +180,7 @@ class RankSets:
         for holding, tensors in self._sets.items():
             if numbers := batches.get(holding.digest):
                 by_number = defaultdict(list)
-                for tensor, number in zip(tensors, numbers, strict=True):
+                for tensor, number in zip(tensors, _numbers(numbers), strict=True):
                     by_number[number].append(tensor)
                 found[holding.digest] = {
                     number: hashes.digest_all(self._contents(batch, buffer))
@@ -184,8 +195,10 @@ class RankSets:
             return RankListing(shares.own, shares.announced)
         sole, apart, dropped = set(), set(), {}
         for holding, tensors in self._sets.items():
-            fates, first = decision.fates.get(holding.digest, ("", 0))
-            for tensor, fate in zip(tensors, fates, strict=bool(fates)):
+            if holding.digest not in decision.fates:
+                continue
+            fates, first = decision.fates[holding.digest]
+            for tensor, fate in zip(tensors, _numbers(fates), strict=True):
                 if fate == APART:
                     apart.add(tensor.name)
                 elif fate == SOLE and first == self._leaders[holding]:

@@ -288,7 +288,7 @@ def _join_stages(
         batches = union.compare(reports) if union else {}
         decision = union.decide([]) if union and not batches else None
     batches, decision = rendezvous.decide(
-        (batches, decision), tuple[dict[str, list[int]], Decision | None]
+        (batches, decision), tuple[dict[str, bytes], Decision | None]
     )
     if decision:
         return decision

@@ -25,6 +25,7 @@ from asyncckpt.save.holdings import (
     Holdings,
     Report,
     ReportRequest,
+    compress,
     group_id,
     must_match,
 )
@@ -40,7 +41,7 @@ class _Set:
     component: str
     digest: str
     holders: list[Group]  # the first stores whatever is stored once
-    fates: list[str] = field(default_factory=list)
+    fates: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Union:
             sorted({rank for group in self._suspects for rank in group}),
         )
 
-    def compare(self, reports: Sequence[Report]) -> dict[str, list[int]]:
+    def compare(self, reports: Sequence[Report]) -> dict[str, bytes]:
         """Take the ranks' reports. Return, by set, the batches that need a hash."""
         self._note_reports(reports)
         copies = []
@@ -136,7 +137,7 @@ class Union:
                     if copy.set.digest not in batches:
                         batches[copy.set.digest] = [0] * len(copy.set.fates)
                     batches[copy.set.digest][copy.index] = name.batch
-        return batches
+        return {digest: compress(found) for digest, found in batches.items()}
 
     def decide(self, hashes: Sequence[dict[str, dict[int, str]]]) -> Decision:
         """``hashes`` are each rank's, by set and batch, if any were asked for."""
@@ -163,7 +164,7 @@ class Union:
         return Decision(
             self.staged,
             {key: self._numbers[group] for key, group in self._by_id.items()},
-            {s.digest: ("".join(s.fates), s.holders[0][0]) for s in self._sets},
+            {s.digest: (compress(s.fates), s.holders[0][0]) for s in self._sets},
         )
 
     def _sets_in(self, holdings: Sequence[Holdings]) -> list[_Set]:
