@@ -1,4 +1,4 @@
-"""Commits a 70B model's checkpoint among simulated ranks, on a real TCPStore.
+"""Commits a large model's checkpoint among simulated ranks, on a real TCPStore.
 
 Rank 0 is this process. The others are threads in other processes, each with its own
 connection. All run the real save from arrival to commit, but move no tensor bytes.
@@ -21,35 +21,42 @@ import tracemalloc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import torch
 from torch.distributed import TCPStore
 
 from asyncckpt.distributed import Call, Rendezvous, Timeouts
 from asyncckpt.distributed.peers import Peers
 from asyncckpt.distributed.store import StoreClient
 from asyncckpt.format.dtypes import ITEMSIZE
+from asyncckpt.format.manifest import Index, Manifest, Saved
 from asyncckpt.format.names import LOCK, MANIFEST
+from asyncckpt.format.pieces import ReadItem
+from asyncckpt.format.renames import Renames
+from asyncckpt.load.plan import holders, plan_spans
 from asyncckpt.load.reader import Reader
 from asyncckpt.save import commit, pipeline
 from asyncckpt.save.history import History
+from asyncckpt.save.holdings import RankListing
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.task import SaveOptions
-from asyncckpt.save.write import Ack
-from asyncckpt.staging.replicas import ReplicaSample
+from asyncckpt.save.write import Ack, Staged
+from asyncckpt.state.restore.stored import StoredState
 from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import Folder
 from asyncckpt.storage.client import RANGE_BYTES
+from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import in_parallel
-from benchmarks.scale_job import DDP_MODEL, STRATEGIES, Job, Rank
+from benchmarks.scale_job import STRATEGIES, Job, job_for
+from benchmarks.scale_rank import SimulatedRank
 
 _SECONDS = 300
+_SET_ASIDE = "files"  # beside the run: the files of a save, until the next takes them
 _moments: dict[str, float] = {}  # of rank 0's latest save
 
 
@@ -106,34 +113,38 @@ def peers_of(rank: int, size: int, store: Any) -> Peers:
     return Peers(rank, range(size), client, _SECONDS)
 
 
-class _NoWeights(History):
-    def weight_check(self, plan: Any) -> Any:
-        return SimpleNamespace(fingerprint=lambda data: "")
-
-
-def _save(peers: Peers, run: Path, rank: Rank, write: Callable[[str], Ack]) -> str:
-    """Return the committed folder. ``write`` stands in for the upload alone."""
-    snapshot = SimpleNamespace(replicas=ReplicaSample([]), state=rank.state)
-    staged: Any = SimpleNamespace(
-        step=1, metadata=b"{}", plan=rank.sets.plan, snapshot=snapshot, bytes=b""
-    )
-    staged.write = write
-    history, call = (
-        _NoWeights(_sets=rank.sets),
-        Call("save(1)", payload=rank.sets.holdings({})),
-    )
+def _save(peers: Peers, run: Path, rank: SimulatedRank) -> str:
+    """Return the committed folder."""
+    staged = Staged(1, b"{}", rank.plan, rank, None, 0.0, 0.0)
     storage, options = Storage(Location.parse(run)), SaveOptions(Retention())
+    history, call = rank.new_history(), Call("save(1)", payload=rank.holdings)
     with Rendezvous(peers, call, Timeouts(_SECONDS, _SECONDS)) as ranks:
         ranks.arrive()
         done = pipeline.write_and_commit(ranks, storage, history, staged, options)
-        _moments["committed"] = time.monotonic()
+        if rank.rank == 0:
+            _moments["committed"] = time.monotonic()
         ranks.broadcast(None)  # as after pruning
     return done.attempt.folder
 
 
-def _without_uploads() -> Any:
-    def write_share(_: Any, storage: Any, history: Any, staged: Any, *rest: Any) -> Ack:
-        return staged.write(storage.attempt.folder)
+def _without_uploads(run: Path) -> Any:
+    """The first save makes the files. For a later one, rank 0 moves them into place."""
+
+    def write_share(
+        rendezvous: Rendezvous,
+        storage: SaveStorage,
+        history: History,
+        staged: Any,
+        replicas: dict[str, int],
+        listing: RankListing,
+    ) -> Ack:
+        rank, folder = staged.snapshot, run / storage.attempt.folder
+        if rank.ack is None:
+            return rank.write(folder, listing)
+        if rank.rank == 0:
+            (folder / LOCK).unlink()
+            run.with_name(_SET_ASIDE).rename(folder)
+        return rank.ack
 
     return mock.patch.object(pipeline, "write_share", write_share)
 
@@ -143,38 +154,35 @@ def _timed_manifest(*arguments: Any, build: Any = commit.build_manifest) -> Any:
     return build(*arguments)
 
 
-@_without_uploads()
 def _crowd(
-    port: int, run: Path, size: int, ranks: dict[int, Rank], saves: int, sockets: bool
+    job: Job, port: int, run: Path, saves: int, sockets: bool, numbers: range
 ) -> Counter[str]:
     """Plays some ranks. The crowd with rank 1 hosts the store, as a launcher does."""
-    acks = {number: rank.ack for number, rank in ranks.items()}
-    control = _host(port) if 1 in acks else connect(port)
-    stores = {
-        rank: CountingStore(connect(port) if sockets else control) for rank in acks
-    }
-    peers = {rank: peers_of(rank, size, store) for rank, store in stores.items()}
+    control, read = _host(port) if 1 in numbers else connect(port), job.read_ranks()
+    ranks = [SimulatedRank(job, n, is_read=n in read) for n in numbers]
+    stores = {n: CountingStore(connect(port) if sockets else control) for n in numbers}
+    peers = {n: peers_of(n, job.ranks, store) for n, store in stores.items()}
 
-    def play(rank: int) -> None:
+    def play(rank: SimulatedRank) -> None:
         start.wait()
-        _save(peers[rank], run, ranks[rank], lambda _: acks[rank])
+        _save(peers[rank.rank], run, rank)
 
     def await_rank_0(number: int) -> None:
-        if control.add(f"ready/{number}", len(acks)) == size - 1:
+        if control.add(f"ready/{number}", len(ranks)) == job.ranks - 1:
             control.set(f"all ready/{number}", "")
         control.wait([f"go/{number}"])
 
-    for number in range(saves):
-        start = threading.Barrier(len(acks), partial(await_rank_0, number))
-        in_parallel(play, acks, len(acks))
-    if control.add("ended", len(acks)) == size - 1:
+    with _without_uploads(run):
+        for number in range(saves):
+            start = threading.Barrier(len(ranks), partial(await_rank_0, number))
+            in_parallel(play, ranks, len(ranks))
+    if control.add("ended", len(ranks)) == job.ranks - 1:
         control.set("all ended", "")
-    if 1 in acks:
+    if 1 in numbers:
         control.wait(["all ended", "rank 0 ended"])
     return sum((store.counts for store in stores.values()), Counter())
 
 
-@_without_uploads()  # Outermost, since a crowd may be a thread of this process.
 def measure(
     job: Job,
     scratch: Path,
@@ -184,96 +192,108 @@ def measure(
     *,
     sockets: bool = True,
 ) -> dict[str, Any]:
-    """Save ``repeats`` times, and once more to trace memory, then plan three loads.
+    """Save once to trace memory, then ``repeats`` times to time it, and plan loads.
 
     Without ``sockets``, the ranks of a crowd share one connection.
     """
-    run, files = scratch / "run", scratch / "files"
-    files.mkdir(parents=True)
-    other = "zero3" if job.strategy == "fsdp1" else "fsdp1"
-    loaders = {
-        "load": job,
-        "load_on_half_the_ranks": replace(job, ranks=job.ranks // 2),
-        f"load_into_{other}": replace(job, strategy=other),
-    }
-    planned = {0}.union(*(job.writers_for(j, _middle(j)) for j in loaders.values()))
-    prepare = partial(job.write, files, planned)
-    ranks = list(executor.map(prepare, range(job.ranks), chunksize=8))
+    run, rank = scratch / "run", SimulatedRank(job, 0, is_read=True)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    crowd = partial(_crowd, job, port, run, repeats + 1, sockets)
     shares = [range(1 + n, job.ranks, workers) for n in range(workers)]
-    crowd = partial(_crowd, port, run, job.ranks, saves=repeats + 1, sockets=sockets)
-    crowds = [executor.submit(crowd, {r: ranks[r] for r in s}) for s in shares if s]
-
-    def write(folder: str) -> Ack:
-        (run / folder / LOCK).unlink()
-        files.rename(run / folder)
-        return ranks[0].ack
-
-    control, store = connect(port), CountingStore(connect(port))
-    peers, times = peers_of(0, job.ranks, store), defaultdict(list)
-    for number in range(repeats + 1):
-        control.wait([f"all ready/{number}"])
-        if traced := number == repeats:
-            tracemalloc.start()
-        control.set(f"go/{number}", "")
-        started, used = time.monotonic(), time.process_time()
-        with mock.patch.object(commit, "build_manifest", _timed_manifest):
-            folder = _save(peers, run, ranks[0], write)
-        if not traced:
-            times["arrival_to_commit"].append(_moments["committed"] - started)
-            times["last_ack_to_commit"].append(
-                _moments["committed"] - _moments["acknowledged"]
-            )
-            times["rank_0_cpu"].append(time.process_time() - used)
-            (run / folder / MANIFEST).unlink()
-            (run / folder).rename(files)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    control.set("rank 0 ended", "")
-    counts = sum((each.result() for each in crowds), store.counts)
+    # The patch is outermost, since a crowd may be a thread of this process.
+    with _without_uploads(run):
+        crowds = [executor.submit(crowd, numbers) for numbers in shares if numbers]
+        control, store = connect(port), CountingStore(connect(port))
+        peers = peers_of(0, job.ranks, store)
+        folder, figures = _lead(peers, control, run, rank, repeats)
+        control.set("rank 0 ended", "")
+        counts = sum((each.result() for each in crowds), store.counts)
+    storage = Storage(Location.parse(run))
+    manifest = Reader.open(storage, Folder(folder, 0), folder).manifest
     return {
         "strategy": job.strategy,
         "ranks": job.ranks,
+        "stages": getattr(job, "stages", 1),
+        "tensors": len(manifest.tensors),
+        "tensor_bytes": sum(tensor.nbytes for tensor in manifest.tensors),
         "files": len(os.listdir(run / folder)),
-        **{
-            f"{name}_seconds": round(statistics.median(t), 3)
-            for name, t in times.items()
-        },
-        "rank_0_peak_bytes": peak,
+        **figures,
         "manifest_bytes": (run / folder / MANIFEST).stat().st_size,
         **{f"store_{name}": counts[name] // (repeats + 1) for name in counts},
-        **{name: _fetched(loader, run, folder) for name, loader in loaders.items()},
+        **{
+            name: _load(loader, storage, manifest)
+            for name, loader in job.loaders().items()
+        },
     }
 
 
-def _middle(job: Job) -> int:
-    return job.ranks // 2
+def _lead(
+    peers: Peers, control: Any, run: Path, rank: SimulatedRank, repeats: int
+) -> tuple[str, dict[str, float]]:
+    """Play rank 0. Return the last save's folder, and the figures."""
+    control.wait(["all ready/0"])
+    tracemalloc.start()
+    control.set("go/0", "")
+    folder = _save(peers, run, rank)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    times = defaultdict(list)
+    for number in range(1, repeats + 1):
+        control.wait([f"all ready/{number}"])
+        (run / folder / MANIFEST).unlink()
+        (run / folder).rename(run.with_name(_SET_ASIDE))
+        control.set(f"go/{number}", "")
+        started, used = time.monotonic(), time.process_time()
+        with mock.patch.object(commit, "build_manifest", _timed_manifest):
+            folder = _save(peers, run, rank)
+        committed = _moments["committed"]
+        times["arrival_to_commit"].append(committed - started)
+        times["last_ack_to_commit"].append(committed - _moments["acknowledged"])
+        times["rank_0_cpu"].append(time.process_time() - used)
+    seconds = {f"{n}_seconds": round(statistics.median(t), 3) for n, t in times.items()}
+    return folder, seconds | {"rank_0_peak_bytes": peak}
 
 
-def _fetched(job: Job, run: Path, folder: str) -> dict[str, Any]:
-    """What a rank in the middle of ``job`` would fetch for its weights and moments."""
-    storage, read = Storage(Location.parse(run)), []
-    whole_file = storage.read
+def _load(job: Job, storage: Storage, manifest: Manifest) -> dict[str, float]:
+    """Return the worst of each figure among the checked ranks of ``job``."""
+    index = Reader(storage, Folder(manifest.folder, 0), manifest).index
+    found = [_fetched(job, rank, manifest, index) for rank in job.checked_ranks()]
+    worst = {name: max(each[name] for each in found) for name in found[0]}
+    return {"ranks_checked": len(found), **worst}
 
-    def counted(name: str, limit: int) -> bytes:
-        data = whole_file(name, limit)
-        read.append(len(data))
-        return data
 
-    storage.read = counted  # type: ignore[method-assign]
-    reader = Reader.open(storage, Folder(folder, 0), folder)
-    reader.index(_middle(job) if job.ranks == reader.manifest.world_size else 0)
-    wants = job.wants(_middle(job), reader.saved.tensors)
-    spans = reader.plan(wants)
-    ranges = sum(-((span.start - span.stop) // RANGE_BYTES) for span in spans)
+def _fetched(
+    job: Job, rank: int, manifest: Manifest, index: Callable[[int], Index]
+) -> dict[str, float]:
+    """Plan a rank's load, and count what it would fetch."""
+    read: dict[int, Index] = {}
+    saved = Saved(manifest, lambda writer: read.setdefault(writer, index(writer)))
+    # Without stages, only weights and moments: the other ranks' indexes may be empty.
+    pieces = [
+        piece
+        for piece in job.state(rank).pieces
+        if piece.tensor.rule or saved.is_staged(piece.tensor.name)
+    ]
+    weights = [p.tensor.name for p in pieces if p.tensor.kind in ("weight", "buffer")]
+    same_ranks = job.ranks == manifest.world_size
+    stored = StoredState(saved, rank, same_ranks, Renames(), weights)
+    stored.candidates("optimizer", 0)  # reads the indexes with its Python values
+    nowhere = torch.empty(0)
+    items = [ReadItem(stored.find(p.tensor.name), p.region, nowhere) for p in pieces]
+    held_by = [holders(manifest, item.tensor, item.region) for item in items]
+    spans = plan_spans(saved, items, held_by)
+    requests = 1 + len(read) + sum(-((s.start - s.stop) // RANGE_BYTES) for s in spans)
+    index_bytes = sum(manifest.indexes[writer].size for writer in read)
+    shard_bytes = sum(span.stop - span.start for span in spans)
+    wanted = sum(item.region.numel * ITEMSIZE[item.tensor.dtype] for item in items)
     return {
-        "requests_of_all_ranks": (len(read) + ranges) * job.ranks,
-        "indexes": len(read) - 1,
-        "json_bytes": sum(read),
-        "ranges": len(spans),
-        "shard_bytes": sum(span.stop - span.start for span in spans),
-        "wanted_bytes": sum(w.region.numel * ITEMSIZE[w.tensor.dtype] for w in wants),
+        "requests": requests,
+        "indexes": len(read),
+        "index_bytes": index_bytes,
+        "shard_bytes": shard_bytes,
+        "wanted_bytes": wanted,
+        "read_over_wanted": round((index_bytes + shard_bytes) / wanted, 4),
     }
 
 
@@ -300,9 +320,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for strategy in options.strategy:
             for ranks in options.ranks:
                 with tempfile.TemporaryDirectory(prefix="asyncckpt-scale-") as scratch:
-                    job = Job(
-                        strategy, ranks, **(DDP_MODEL if strategy == "ddp" else {})
-                    )
+                    job = job_for(strategy, ranks)
                     row = measure(
                         job, Path(scratch), executor, workers, options.repeats
                     )
