@@ -45,7 +45,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--ranks",
         type=_positive(int),
         default=1,
-        help="on this node. More than one shard with FSDP2",
+        help="on this node. More than one shard with FSDP2, or make two stages",
     )
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers.initialization import no_init_weights
 from benchmarks.spec import GIB, Spec
 from examples.cpu_launch import shard_on_cpu
 
-_GPT2_PARAMETERS = 124_439_808
+GPT2_PARAMETERS = 124_439_808
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -29,6 +30,11 @@ class Job:
     model: Any
     optimizer: Any
     vocabulary: int
+
+    @property
+    def source(self) -> Any:
+        """What asyncckpt is given."""
+        return self.accelerator
 
     @property
     def inner_optimizer(self) -> torch.optim.Optimizer:
@@ -57,7 +63,7 @@ class Job:
         for master in self.masters():
             entry = state.get(master, {})
             found += [master, *(entry[key] for key in sorted(entry))]
-        return [(t.to_local() if isinstance(t, DTensor) else t).detach() for t in found]
+        return [local(tensor) for tensor in found]
 
     def allocate_moments(self) -> None:
         """As a first step would, for a contender that loads only in place."""
@@ -116,8 +122,12 @@ class SmallTensors(nn.Module):
 
 def build(spec: Spec, seed: int = 0) -> Job:
     """The optimizer has not stepped yet."""
+    if spec.strategy == "pipeline":
+        from benchmarks.pipelined import build_stage
+
+        return build_stage(spec, seed)
     accelerator = _accelerator(spec)
-    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // spec.ranks, 1))
+    share_cores(spec)
     torch.manual_seed(seed)
     model = SmallTensors(spec.tensors) if spec.tensors else _language_model(spec)
     vocabulary = 0 if spec.tensors else model.config.vocab_size
@@ -133,7 +143,7 @@ def gpt2_config(size: float | None) -> GPT2Config:
     if size is None:
         return GPT2Config()
     parameters = size * GIB / 12
-    scale = (parameters / _GPT2_PARAMETERS) ** (1 / 3)
+    scale = (parameters / GPT2_PARAMETERS) ** (1 / 3)
     heads = layers = max(int(12 * scale), 1)
     width = 64 * heads
     rest = parameters - layers * (12 * width + 13) * width - 1026 * width
@@ -148,6 +158,21 @@ def gpt2_config(size: float | None) -> GPT2Config:
     )
 
 
+def local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def fill_with_noise(tensors: Iterable[Tensor]) -> None:
+    noise = torch.randn(1 << 20) * 0.02
+    for tensor in tensors:
+        for part in tensor.view(-1).split(1 << 19):
+            part.copy_(noise[int(torch.randint(1 << 19, ())) :][: len(part)])
+
+
+def share_cores(spec: Spec) -> None:
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // spec.ranks, 1))
+
+
 def _language_model(spec: Spec) -> Any:
     if spec.model:
         model = AutoModelForCausalLM.from_pretrained(spec.model, dtype=torch.float32)
@@ -155,10 +180,7 @@ def _language_model(spec: Spec) -> Any:
         with no_init_weights():  # drawing every weight would take longer than a trial
             model = GPT2LMHeadModel(gpt2_config(spec.size))
         model.tie_weights()
-        noise = torch.randn(1 << 20) * 0.02
-        for param in model.parameters():
-            for part in param.detach().view(-1).split(1 << 19):
-                part.copy_(noise[int(torch.randint(1 << 19, ())) :][: len(part)])
+        fill_with_noise(map(local, model.parameters()))
     if spec.lora:
         from peft import LoraConfig, get_peft_model
 

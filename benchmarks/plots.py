@@ -28,6 +28,7 @@ _PLOTS = {
     "state": ("Weights and AdamW state", _DISK),
     "fsdp2": ("FSDP2", _DISK),
     "zero3": ("ZeRO-3", _DISK),
+    "pipeline": ("A mixture of experts in two stages", _DISK),
     "s3": ("S3", _S3),
     "s3-tls": ("S3 over TLS", _S3),
     "train-fsdp2": ("Throughput under FSDP2, in % of that without saves", []),

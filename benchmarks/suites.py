@@ -90,6 +90,7 @@ SUITES = {
         "floor asyncckpt overlap dcp-tuned dcp-process torchsnapshot save_state",
     ),
     "zero3": _sharded("zero3", "floor asyncckpt overlap deepspeed decoupled"),
+    "pipeline": _sharded("pipeline", "floor asyncckpt stateful dcp-tuned"),
     "small": _small,
     "tenfold": _tenfold,
     "s3": _s3,

@@ -1,4 +1,4 @@
-"""The project's targets, each a ratio of medians within one suite."""
+"""The project's targets, each a ratio of medians."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Target(NamedTuple):
     limit: float  # at most
     measure: Callable[[Rows], float]
     unit: str = "x"
+    dense: str = ""  # another suite, whose rows it also gets, as "dense NAME"
 
 
 def _ratio(figure: str, to: str, of: str = "asyncckpt") -> Callable[[Rows], float]:
@@ -36,15 +37,23 @@ def _to_best_peer(figure: str) -> Callable[[Rows], float]:
     return measure
 
 
+def _to_dense(figure: str, of: str) -> Callable[[Rows], float]:
+    """How the ratio to tuned DCP compares with the same ratio for the dense model."""
+    ours = _ratio(figure, "dcp-tuned", of)
+    dense = _ratio(figure, "dense dcp-tuned", "dense asyncckpt")
+    return lambda rows: ours(rows) / dense(rows)
+
+
 def _per_tensor(rows: Rows) -> float:
     ours = rows["asyncckpt"]
     return 1e6 * (ours["stall"] - rows["floor"]["stall"]) / ours["tensors"]
 
 
 _DISK, _S3 = ("state", "fsdp2", "zero3"), ("s3", "s3-tls")
+_FLOOR = (*_DISK, "pipeline")
 _DCP = ("state", "fsdp2")
 TARGETS = (
-    Target(_DISK, "Stall / floor's copy", 1.15, _ratio("stall", "floor")),
+    Target(_FLOOR, "Stall / floor's copy", 1.15, _ratio("stall", "floor")),
     Target(
         ("small",), "Stall beyond the floor, for each tensor", 10, _per_tensor, " µs"
     ),
@@ -55,11 +64,22 @@ TARGETS = (
         _ratio("stall", "floor", "overlap"),
     ),
     Target(_DISK, "First stall / later stall", 1.5, _own("first_stall", "stall")),
-    Target(_DISK, "Time to durable / floor", 1.3, _ratio("durable", "floor")),
+    Target(_FLOOR, "Time to durable / floor", 1.3, _ratio("durable", "floor")),
     Target(_DCP, "Time to durable / tuned DCP", 0.25, _ratio("durable", "dcp-tuned")),
     Target(_DCP, "CPU time / tuned DCP", 0.2, _ratio("cpu", "dcp-tuned")),
     Target(_DISK, "Extra memory / state", 1.1, _own("memory", "bytes")),
-    Target(_DISK, "Load / floor", 1.3, _ratio("load", "floor")),
+    Target(_FLOOR, "Load / floor", 1.3, _ratio("load", "floor")),
+    *(
+        Target(
+            ("pipeline",),
+            f"{figure.title()}{how} / tuned DCP, over that ratio in fsdp2",
+            1.1,  # a tie
+            _to_dense(figure, name),
+            dense="fsdp2",
+        )
+        for figure in ("stall", "load")
+        for name, how in (("asyncckpt", ""), ("stateful", " through Stateful"))
+    ),
     Target(_S3, "Upload time / obstore", 1.25, _ratio("durable", "obstore")),
     Target(_S3, "Upload time / best peer", 1, _to_best_peer("durable")),
     Target(_S3, "Download time / obstore", 1.25, _ratio("busy_load", "obstore")),
@@ -100,8 +120,9 @@ def measured(results: dict[str, Any]) -> Iterator[tuple[Target, str, float | Non
             rows: Rows = {}
             for row in sorted(rows_of(results, suite), key=lambda r: r.spec.size or 0):
                 rows[row.name + " x10" * (row.name in rows)] = row
+            dense = {f"dense {row.name}": row for row in rows_of(results, target.dense)}
             try:
-                value = target.measure(rows)
+                value = target.measure(rows | dense)
             except (KeyError, ValueError):
                 value = None
             if rows:

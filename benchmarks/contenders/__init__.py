@@ -14,6 +14,7 @@ CONTENDERS = {
     "obstore": ("bare obstore", "floors.Obstore"),
     "asyncckpt": ("asyncckpt", "ours.Ours"),
     "overlap": ("asyncckpt, overlap", "ours.Overlap"),
+    "stateful": ("asyncckpt, Stateful", "ours.Wrapped"),
     "baseline": ("asyncckpt, baseline", "ours.Ours"),
     "dcp": ("DCP, default", "dcp.Default"),
     "dcp-tuned": ("DCP, tuned", "dcp.Tuned"),
@@ -24,7 +25,7 @@ CONTENDERS = {
     "deepspeed": ("DeepSpeed", "others.DeepSpeed"),
     "decoupled": ("DeepSpeed, decoupled", "others.Decoupled"),
 }
-OURS = ("asyncckpt", "overlap", "baseline")
+OURS = ("asyncckpt", "overlap", "stateful", "baseline")
 FLOORS = ("floor", "obstore")
 
 

@@ -18,7 +18,7 @@ Finish = Callable[[], object]
 class Contender:
     syncs = False  # whether it calls fsync on all that it writes
     takes_urls = True
-    strategies = ("plain", "fsdp2", "zero3")
+    strategies = ("plain", "fsdp2", "zero3", "pipeline")
 
     def __init__(self, job: Job) -> None:
         self.job, self.url = job, job.spec.url

@@ -9,8 +9,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.checkpoint.stateful import Stateful
 
 from benchmarks import meters
 from benchmarks.contenders.base import Contender, Finish
@@ -19,35 +24,52 @@ from benchmarks.job import Job
 _THREADS = 4
 
 
+class AppState(Stateful):
+    """The wrapper of PyTorch's recipe."""
+
+    def __init__(self, job: Job) -> None:
+        self.model, self.optimizer = job.model, job.inner_optimizer
+        # Unflattened, the stages' parameter groups would have the same keys.
+        is_flat = job.spec.strategy == "pipeline"
+        self._options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
+
+    def state_dict(self) -> dict[str, Any]:
+        both = get_state_dict(self.model, self.optimizer, options=self._options)
+        return dict(zip(("model", "optimizer"), both, strict=True))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        set_state_dict(
+            self.model,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+            options=self._options,
+        )
+
+
 class Default(Contender):
     """As in PyTorch's recipe."""
 
     syncs = True
-    strategies = ("plain", "fsdp2")
+    strategies = ("plain", "fsdp2", "pipeline")
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self._app = AppState(job)
         # Its background collectives must not mix with those of training.
         self.group = dist.new_group(backend="gloo") if dist.is_initialized() else None
 
     def begin(self, step: int) -> Finish:
         return dcp.async_save(
-            self.state(), checkpoint_id=self.path(step), process_group=self.group
+            self._app.state_dict(),
+            checkpoint_id=self.path(step),
+            process_group=self.group,
         ).result
 
     def load(self, step: int) -> None:
-        state = self.state()
+        state = self._app.state_dict()
         dcp.load(state, storage_reader=self.reader(step), process_group=self.group)
-        set_state_dict(
-            self.job.model,
-            self.job.inner_optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-        )
-
-    def state(self) -> dict[str, Any]:
-        model, optimizer = get_state_dict(self.job.model, self.job.inner_optimizer)
-        return {"model": model, "optimizer": optimizer}
+        self._app.load_state_dict(state)
 
     def reader(self, step: int) -> Any:
         kind = dcp.FileSystemReader if meters.is_local(self.url) else FsspecReader
@@ -78,7 +100,7 @@ class Tuned(Default):
 
     def start(self, step: int) -> Any:
         return dcp.async_save(
-            self.state(),
+            self._app.state_dict(),
             storage_writer=self.writer(step),
             planner=self._planner,
             process_group=self.group,

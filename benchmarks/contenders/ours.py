@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
 from asyncckpt import AsyncCheckpointer
 from benchmarks.contenders.base import Contender, Finish
+from benchmarks.contenders.dcp import AppState
 from benchmarks.job import Job
 
 
@@ -18,8 +20,11 @@ class Ours(Contender):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._checkpointer = AsyncCheckpointer(
-            job.accelerator, self.url, overlap=self.overlap
+            self.source(), self.url, overlap=self.overlap
         )
+
+    def source(self) -> Any:
+        return self.job.source
 
     def begin(self, step: int) -> Finish:
         return self._checkpointer.save(step).result
@@ -33,3 +38,12 @@ class Ours(Contender):
 
 class Overlap(Ours):
     overlap = True
+
+
+class Wrapped(Ours):
+    """As in a loop that was written for DCP: it sees only the ``Stateful`` wrapper."""
+
+    strategies = ("plain", "fsdp2", "pipeline")
+
+    def source(self) -> Any:
+        return {"app": AppState(self.job)}

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 TINY = "--size 0.002 --tensors 80 --samples 20000 --rounds 1 --saves 1 --intervals 2"
 # One command, since each pays for the imports again.
-SUITES = "state small s3 lora resume train-zero3"
+SUITES = "state pipeline small s3 lora resume train-zero3"
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +62,14 @@ def test_a_resume_reads_no_skipped_sample(results):
 
 
 def test_every_target_of_the_suites_that_ran_is_judged(results, out):
-    due = {t.text for t in targets.TARGETS if set(t.suites) & set(SUITES.split())}
+    ran = set(SUITES.split())
+    due = {t.text for t in targets.TARGETS if set(t.suites) & ran and not t.dense}
     judged = {t.text for t, _, value in targets.measured(results) if value is not None}
     assert judged == due
     assert all(text in (out / "results.md").read_text() for text in due)
 
 
 def test_it_leaves_its_results_and_the_users_files_and_no_checkpoint(out):
-    plots = {"state.png", "s3.png", "train-zero3.png"}
+    plots = {"state.png", "pipeline.png", "s3.png", "train-zero3.png"}
     kept = {"mine", "results.json", "results.md", "ranks.log"}
     assert {path.name for path in out.iterdir()} == plots | kept

@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import GPT2LMHeadModel
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, GPT2LMHeadModel
 
 from benchmarks import contenders, report
 from benchmarks.__main__ import parse
 from benchmarks.contenders.floors import Floor
 from benchmarks.job import Job, SmallTensors, gpt2_config
+from benchmarks.pipelined import deepseek_config
+from benchmarks.scale_job import PipelineJob
 from benchmarks.spec import GIB, CannotRun, Spec
 from benchmarks.trials import saving
 
@@ -52,6 +54,33 @@ def test_the_state_has_the_size_that_was_asked_for(size):
         model = GPT2LMHeadModel(gpt2_config(size))
     model.tie_weights()
     assert 12 * model.num_parameters() == pytest.approx(size * GIB, rel=0.01)
+
+
+@pytest.mark.parametrize("size", [0.1, 1.39, 14])
+def test_the_mixture_of_experts_has_that_size_too(size):
+    with torch.device("meta"):
+        model = DeepseekV3ForCausalLM(deepseek_config(size))
+    assert 12 * model.num_parameters() == pytest.approx(size * GIB, rel=0.01)
+
+
+def test_the_simulated_stages_hold_each_tensor_of_deepseek_v3_once():
+    with torch.device("meta"):
+        model = DeepseekV3ForCausalLM(DeepseekV3Config())
+    job = PipelineJob(1024, 16)
+    held = [each for stage in range(16) for each in job.tensors(stage).items()]
+    assert sorted(held) == sorted((n, t.shape) for n, t in model.state_dict().items())
+
+
+def test_a_pipelines_ratio_to_dcp_is_judged_by_the_dense_models():
+    def beside_dcp(stall, load):
+        ours = record("asyncckpt", stall=[stall], load=[load])
+        return [ours, record("dcp-tuned", stall=[1], load=[2])]
+
+    suites = {"fsdp2": beside_dcp(0.5, 0.4), "pipeline": beside_dcp(0.4, 0.6)}
+    text = " ".join(report.markdown({"suites": suites}).split())
+    judged = "/ tuned DCP, over that ratio in fsdp2 | pipeline | 1.1x |"
+    assert f"Stall {judged} 0.80x | met |" in text
+    assert f"Load {judged} 1.50x | **missed** |" in text
 
 
 def test_rounds_are_pooled_and_a_miss_and_an_absent_peer_are_reported():
