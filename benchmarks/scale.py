@@ -191,6 +191,7 @@ def measure(
     repeats: int,
     *,
     sockets: bool = True,
+    loads: bool = True,
 ) -> dict[str, Any]:
     """Save once to trace memory, then ``repeats`` times to time it, and plan loads.
 
@@ -224,6 +225,7 @@ def measure(
         **{
             name: _load(loader, storage, manifest)
             for name, loader in job.loaders().items()
+            if loads
         },
     }
 

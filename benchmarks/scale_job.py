@@ -56,9 +56,9 @@ class DenseJob:
             f"load_into_{other}": replace(self, strategy=other),
         }
 
-    def checked_ranks(self) -> range:
+    def checked_ranks(self) -> list[int]:
         """The ranks whose load is planned: one in the middle."""
-        return range(self.ranks // 2, self.ranks // 2 + 1)
+        return [self.ranks // 2]
 
     def read_ranks(self) -> set[int]:
         """The ranks whose files the checked ranks of the loaders may read."""
@@ -157,9 +157,11 @@ class PipelineJob:
                 found[f"load_on_half_the_ranks_in_{stages}_stages"] = loader
         return found
 
-    def checked_ranks(self) -> range:
-        """The ranks whose load is planned: all, since stages differ."""
-        return range(self.ranks)
+    def checked_ranks(self) -> list[int]:
+        """The ranks whose load is planned: each stage's ends, and two in between."""
+        size = self.ranks // self.stages
+        places = sorted({n * (size - 1) // 3 for n in range(4)})
+        return [stage * size + at for stage in range(self.stages) for at in places]
 
     def read_ranks(self) -> set[int]:
         return set(range(self.ranks))

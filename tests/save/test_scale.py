@@ -18,10 +18,12 @@ FOR_EACH_RANK_OF_A_STAGE = {
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    def run(job):
+    def run(job, **options):
         with ThreadPoolExecutor(1) as executor:
             scratch = tmp_path_factory.mktemp("scale")
-            return measure(job, scratch, executor, 1, repeats=0, sockets=False)
+            return measure(
+                job, scratch, executor, 1, repeats=0, sockets=False, **options
+            )
 
     return run
 
@@ -58,25 +60,13 @@ def test_the_requests_of_a_ddp_load_grow_with_ranks_and_not_their_square(run):
 def pipelines(run):
     """Few or many ranks, by few or many layers. The tie adds a round of hashes."""
     return [
-        run(PipelineJob(ranks, 2, layers, shrink=32, tied=True))
+        run(PipelineJob(ranks, 2, layers, shrink=32, tied=True), loads=False)
         for ranks in (FEW, MANY)
         for layers in (7, 19)
     ]
 
 
-@pytest.mark.parametrize(
-    "figure",
-    [
-        "manifest_bytes",
-        pytest.param(
-            "store_bytes",
-            marks=pytest.mark.xfail(
-                strict=False, reason="every rank gets each tensor's fate"
-            ),
-        ),
-        "store_writes",
-    ],
-)
+@pytest.mark.parametrize("figure", FOR_EACH_RANK_OF_A_STAGE)
 def test_a_pipelines_commit_grows_with_ranks_plus_tensors(figure, pipelines):
     small, deep, wide, both = (found[figure] for found in pipelines)
     assert 0 < wide - small <= FOR_EACH_RANK_OF_A_STAGE[figure] * (MANY - FEW)
