@@ -5,7 +5,6 @@ the uninterrupted run and DeepSpeed's own gathers.
 """
 
 import math
-import re
 from functools import cache
 from itertools import product
 
@@ -275,9 +274,7 @@ def test_another_layout_gets_the_weights_and_moments(runs, move):
         assert differing(found["whole"], saved) == []
         assert found["stale"] == []
         assert all(map(math.isfinite, found["losses"]))
-        # DeepSpeed gives each group of experts a name of its own.
-        expected = r"RNG|(differ in|have its) name\."
-        assert [note for note in found["notes"] if not re.search(expected, note)] == []
+        assert [note for note in found["notes"] if "RNG" not in note] == []
 
 
 @pytest.mark.parametrize("move", MOVES)

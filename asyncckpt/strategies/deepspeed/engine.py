@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,8 +19,6 @@ from asyncckpt.strategies.optimizers import OptimizerView, Slot, slots_of
 
 _ENGINE = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter")
-# By these options DeepSpeed finds the ranks that share a parameter group's experts.
-_EXPERT_OPTIONS = ("moe", "name")
 _HYSTERESIS = "cur_hysteresis"  # ZeRO-0 has none in DeepSpeed 0.18
 
 
@@ -39,14 +37,6 @@ class EngineCounters:
         return any(optimizer is each for each in own)
 
     def optimizer_view(self, layout: Layout) -> OptimizerView | None:
-        view = self._view()
-        if view and self._engine.has_moe_layers:
-            groups = view.inner.param_groups
-            kept = [{k: g[k] for k in _EXPERT_OPTIONS if k in g} for g in groups]
-            view.after_load = partial(_keep_options, view.inner, kept, view.after_load)
-        return view
-
-    def _view(self) -> OptimizerView | None:
         wrapper = self.optimizer
         if wrapper is None or type(wrapper).__name__ == "DeepSpeedZeRoOffload":
             return None
@@ -139,18 +129,6 @@ class EngineCounters:
         return self._engine.torch_autocast_z0_gradscaler or getattr(
             self._engine.optimizer, "torch_autocast_gradscaler", None
         )
-
-
-def _keep_options(
-    optimizer: Any, kept: list[dict[str, Any]], then: Callable[[], None] | None
-) -> None:
-    """Undo the load of `_EXPERT_OPTIONS`, which describe the saved run's ranks."""
-    for group, options in zip(optimizer.param_groups, kept, strict=True):
-        for key in _EXPERT_OPTIONS:
-            group.pop(key, None)
-        group.update(options)
-    if then:
-        then()
 
 
 def _stepper(wrapper: Any, sub: int) -> Any:
