@@ -77,6 +77,18 @@ class ExpertBlock(nn.Module):
         return x + self.moe(x)[0]
 
 
+class Counting(nn.Module):
+    """Has a buffer that differs between data-parallel ranks, and feeds the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total += x.detach().mean()
+        return x * (1 + self.total.tanh().item() / 10)
+
+
 class TrackedDropout(nn.Module):
     """Draws from DeepSpeed's tracker, as Megatron's layers do."""
 
@@ -126,6 +138,8 @@ def _pipeline(job):
         first, last = tied(), tied(forward_fn=_unembed)
     if "halftied" in job.flags:  # DeepSpeed ties only `tied_weight_attr`.
         middle[0] = middle[-1] = TiedLayerSpec("mix", nn.Linear, WIDTH, WIDTH)
+    if "counting" in job.flags:
+        middle.append(LayerSpec(Counting))
     specs = [first, *middle, last]
     if "plain" in job.flags:
         return nn.Sequential(*(spec.build() for spec in specs))

@@ -101,6 +101,7 @@ LONG_EXACT = [
     "4 pipe pp2 dual zero1 seeded",
     "4 pipe pp2 halftied zero1",
     "4 pipe pp4 seeded",
+    "4 pipe pp2 zero1 counting",
     # Last, since zero.Init leaves transformers' classes changed.
     "4 llama tp2 zero3 init",
     "4 qwen ep2 zero3 init",
