@@ -14,8 +14,13 @@ from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import TensorInfo
 
 
+class _Composite(Struct):
+    parts: dict[str, _Named]
+
+
 class _Named(Struct):
     name: str
+    composite: _Composite | None = None
 
 
 class _Packed(Struct):
@@ -34,11 +39,17 @@ class StoredValue:
     _rank: int
 
     def tensor(self, node: Any) -> TensorInfo | None:
-        """Return the tensor that a part of ``value`` stands for, if it is one."""
+        """Return the tensor that a part of ``value`` stands for, if it is one.
+
+        For a subclass or a sparse tensor, that is the first of its inner ones.
+        """
         if (number := trees.tensor_number(node)) is None:
             return None
         if 0 <= number < len(self._names):
-            name, saved = self._names[number].name, self._saved
+            named, saved = self._names[number], self._saved
+            while named.composite and named.composite.parts:
+                named = next(iter(named.composite.parts.values()))
+            name = named.name
             if tensor := saved.tensors.get(name) or saved.own(self._rank).get(name):
                 return tensor
         raise DamagedCheckpointError("a stored value refers to a tensor that it lacks")

@@ -46,6 +46,9 @@ def add_wrapped_tensors(saved: Saved, model: StoredModel, wrapped: Wrapped) -> N
     for key, tensor in entries.items():
         if tensor is None:
             model.left_out.append(key)
+        elif kinds.get(key) == "weight" and _is_uncompared(saved, tensor):
+            reason = f"each rank stored a copy of {key}, and those may differ"
+            raise refusal(model.name, reason, _REMEDY)
         elif key in kinds:
             copy = replace(tensor, kind=kinds[key])
             model.tensors[key] = copies.setdefault(id(tensor), copy)
@@ -55,6 +58,12 @@ def add_wrapped_tensors(saved: Saved, model: StoredModel, wrapped: Wrapped) -> N
         else:
             model.tensors[key] = tensor
             model.extra.append(key)
+
+
+def _is_uncompared(saved: Saved, tensor: TensorInfo) -> bool:
+    """Whether the object returned a copy, which a save cannot tell for a weight."""
+    is_only = saved.manifest.world_size == 1 or saved.is_shared(tensor)
+    return tensor.kind not in EXACT_KINDS and not is_only
 
 
 def _only_match(saved: Saved, name: str, needed: list[str]) -> Entries:

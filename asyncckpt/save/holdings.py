@@ -18,6 +18,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format import hashes
 from asyncckpt.format.pieces import (
     EXACT_KINDS,
@@ -30,6 +31,7 @@ from asyncckpt.format.rules import Group
 from asyncckpt.save.plan import SavePlan
 
 _SAMPLE_BYTES = 256
+_REPORT_BYTES = 5 << 20  # The c10d store takes 8 MiB at once, and this goes as Base64.
 # What becomes of a tensor.
 APART = 0  # Each holder of the set stores its own.
 SOLE = 1  # The first holder of the set stores it for all.
@@ -61,6 +63,20 @@ class Report(Struct, frozen=True, omit_defaults=True):
     sets: dict[str, TensorSet] = {}  # by digest
     exports: dict[str, dict[str, Any]] = {}  # by component
     replicas: dict[str, int] = {}
+
+    def compressed(self) -> bytes:
+        data = zlib.compress(msgspec.json.encode(self), 1)
+        if len(data) > _REPORT_BYTES:
+            count = sum(len(each.tensors) for each in self.sets.values())
+            raise UnsupportedStateError(
+                f"This stage has {count:,} tensors, too many to list for the other "
+                "ranks, so nothing was saved. Fuse small ones, or use more stages."
+            )
+        return data
+
+    @staticmethod
+    def decompressed(data: bytes) -> Report:
+        return msgspec.json.decode(zlib.decompress(data), type=Report)
 
 
 class ReportRequest(Struct, frozen=True):

@@ -280,12 +280,14 @@ def _join_stages(
     staged: Staged,
 ) -> Decision:
     snapshot = staged.snapshot
-    report = sets.report(
-        request, snapshot.state, snapshot.replicas.hashes(), staged.bytes
-    )
-    reports = rendezvous.gather(report, Report)
     with rendezvous.heartbeat():
-        batches = union.compare(reports) if union else {}
+        replicas = snapshot.replicas.hashes()
+        report = sets.report(
+            request, snapshot.state, replicas, staged.bytes
+        ).compressed()
+    reports = rendezvous.gather(report, bytes)
+    with rendezvous.heartbeat():
+        batches = union.compare([*map(Report.decompressed, reports)]) if union else {}
         decision = union.decide([]) if union and not batches else None
     batches, decision = rendezvous.decide(
         (batches, decision), tuple[dict[str, bytes], Decision | None]

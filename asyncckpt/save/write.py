@@ -151,6 +151,7 @@ def _write_shards_and_index(
     files = in_parallel(write_shard, list(to_write.shards), storage.concurrency)
     values = {name: Raw(data) for name, data in staged.snapshot.state.values.items()}
     elsewhere = [n for t in listing.dropped.values() for n in (t.name, *t.aliases)]
+    elsewhere += staged.snapshot.state.duplicates
     index = encode_index(
         Index(
             files,

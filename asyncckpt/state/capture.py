@@ -23,7 +23,7 @@ from asyncckpt.state.extras import Extras, read_extras, warn_of_skipped_code
 from asyncckpt.state.held import Held
 from asyncckpt.state.job import Job
 from asyncckpt.state.launch import is_scheduler
-from asyncckpt.state.models import ModelView
+from asyncckpt.state.models import ModelView, digest_of_names
 from asyncckpt.state.optimizer_code import (
     additions,
     hooked_state_dict,
@@ -123,6 +123,8 @@ class _Capture:
     def _model(self, model: ModelView, extras: Extras, fenced: bool) -> None:
         wrapped = {p for p in model.wrapped if not isinstance(p.live, DTensor)}
         for param in model.weights:
+            if param.duplicate:
+                self._state.duplicates += (param.name, *param.aliases)
             if param.stored_as is not None or param.duplicate:
                 continue
             if self._job.layout.is_replicated(param.rule):
@@ -146,6 +148,8 @@ class _Capture:
         parts = (view for view in self._job.models if view.name == model.name)
         weights = [param for view in parts for param in view.weights]
         packed = packer.finish(entries, details_of(model, weights, extras, packer))
+        if self._job.has_parts:
+            packed.weights = digest_of_names(model)
         component = Component("model", type(model.root).__name__)
         self._finish(model.name, component, packer, packed)
 
@@ -288,9 +292,11 @@ class _Capture:
             is_moment = key in family.moments
             for param, at in holder.members:
                 region, scattered = param.region, param.scattered
+                full_name = state_name(name, param.name, key)
+                if param.duplicate:
+                    self._state.duplicates.append(full_name)
                 if param.duplicate or (scattered and not region.numel):
                     continue
-                full_name = state_name(name, param.name, key)
                 if is_moment:
                     tensor = TensorInfo(
                         full_name, dtype, param.shape, "moment", param.rule

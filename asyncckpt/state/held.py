@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.state.guard import storage_id
 from asyncckpt.state.models import view_model
-from asyncckpt.strategies import local_of
+from asyncckpt.strategies import family_of, local_of
 from asyncckpt.strategies.layout import Layout, Param
 from asyncckpt.strategies.subclasses import leaves_of
 
@@ -48,6 +48,10 @@ class Held:
         """Return the parameter of which ``tensor`` is a moment, if any."""
         return self._moments.get(memory_of(tensor))
 
+    def is_elementwise(self, tensor: Tensor) -> bool:
+        """Whether it is a known optimizer's moment. Equal gradients keep it equal."""
+        return memory_of(tensor) in self._elementwise
+
     def has(self, tensor: Tensor) -> bool:
         """Whether ``tensor`` lies in a weight, a buffer or an optimizer's state."""
         return memory_of(tensor) in self._all
@@ -69,6 +73,18 @@ class Held:
             key: param
             for param, value in self._state()
             if value.ndim and value.shape == param.shape and (key := memory_of(value))
+        }
+
+    @cached_property
+    def _elementwise(self) -> set[int | None]:
+        return {
+            memory_of(value)
+            for optimizer in self.optimizers
+            if (family := family_of(optimizer))
+            for state in optimizer.state.values()
+            if isinstance(state, dict)
+            for key in family.moments
+            if isinstance(value := state.get(key), Tensor)
         }
 
     @cached_property

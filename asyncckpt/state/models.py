@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from asyncckpt import strategies
+from asyncckpt.format import hashes
 from asyncckpt.format.rules import Rule
 from asyncckpt.state import adapters, own_code
 from asyncckpt.state.own_code import CustomModule
@@ -218,13 +219,17 @@ class _Walk:
         param.also_called(name)
 
 
+def digest_of_names(view: ModelView) -> str:
+    """Return a text that is equal for two parts with the same weights."""
+    return hashes.digest(
+        "\0".join(p.name for p in view.weights).encode(errors="replace")
+    )[:8]
+
+
 def form_of(param: Param) -> str:
     """Return what gives the stored parts of a subclass or sparse tensor a meaning."""
-    shard = strategies.shard_of(param.live)
-    if param.leaves is None:
-        return subclasses.numbers_in(shard) if subclasses.is_subclass(shard) else ""
-    form = subclasses.form_of(shard)
-    if isinstance(param.live, DTensor) and param.region.size != param.shape:
+    form = subclasses.form_of(strategies.shard_of(param.live)) if param.leaves else ""
+    if form and isinstance(param.live, DTensor) and param.region.size != param.shape:
         form += f" at {list(param.region.offset)} in {list(param.shape)}"
     return form
 

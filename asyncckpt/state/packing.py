@@ -74,6 +74,7 @@ class Packed(Struct):
     # For a list of objects, the first has the others here, and each has its class.
     parts: list[Packed] | UnsetType = UNSET
     type: str | UnsetType = UNSET
+    weights: str | UnsetType = UNSET  # a digest of their names, for a part of a model
     optimizer: int | UnsetType = UNSET  # the part whose rates a scheduler sets
 
 
@@ -147,7 +148,10 @@ class Packer:
             described.local = described.spread is not None
             check_plain(strategies.local_of(tensor), name)
             param = whole_param(strategies.local_of(tensor), None)
-            if owner is not None and tensor.shape == owner.shape:
+            is_alike = weight is not None or (
+                self._held and self._held.is_elementwise(tensor)
+            )
+            if owner is not None and is_alike and tensor.shape == owner.shape:
                 param.rule = self._replica_rule(owner, None if weight is None else name)
             self._add(param, name, kind)
         else:
@@ -260,9 +264,10 @@ def details_of(
     if 2 * len(details.frozen) > len(weights):
         details.frozen = []
         details.trained = [p.name for p in weights if not p.frozen]
-    for param in (*view.composites, *view.wrapped):
-        if form := form_of(param):
-            details.forms.setdefault(form, []).extend((param.name, *param.aliases))
+    for param in view.composites:
+        details.forms.setdefault(form_of(param), []).extend(
+            (param.name, *param.aliases)
+        )
     if not (view.custom_modules or view.adapters):
         return details
     details.keys = packer.node(

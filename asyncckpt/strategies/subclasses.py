@@ -68,6 +68,10 @@ def unwrapped(tensor: Any) -> Tensor:
         or (inner.shape, inner.dtype) != (tensor.shape, tensor.dtype)
     ):
         return result
+    if kind_of(tensor) != _FLOAT8_WEIGHT and any(
+        type(setting) in (int, float) for setting in tree_leaves(settings_of(tensor))
+    ):
+        return result  # Such a number may be a scale, which is part of its value.
     return result if is_composite(inner := unwrapped(inner)) else inner
 
 
@@ -126,14 +130,6 @@ def form_of(tensor: Tensor) -> str:
         _VARYING.sub("", f" {settings_of(tensor)!r}") if is_subclass(tensor) else ""
     )
     return f"{kind_of(tensor)}{list(tensor.shape)}{settings}{inner}"
-
-
-def numbers_in(wrapper: Tensor) -> str:
-    """Return the numbers that a wrapper keeps beside its tensor, such as a scale."""
-    if kind_of(wrapper) == _FLOAT8_WEIGHT:
-        return ""
-    numbers = [n for n in tree_leaves(settings_of(wrapper)) if type(n) is float]
-    return f"{kind_of(wrapper)} with {numbers}" if numbers else ""
 
 
 def drop_derived(wrapper: Any) -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
 from asyncckpt import AsyncCheckpointer, MismatchError, open_checkpoint
@@ -141,7 +142,7 @@ def test_the_object_is_handed_its_own_tensors_with_what_dcp_reads(tmp_path):
     run_ranks(2, load_beside_dcp, tmp_path)
 
 
-class Best:
+class Best(Stateful):
     """It starts out with the model's own tensors, as if they were the best so far."""
 
     def __init__(self, model):

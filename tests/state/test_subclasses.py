@@ -251,10 +251,10 @@ def scaled(scale):
     ("saved", "live"),
     [
         (lambda: scaled(2.0), lambda: scaled(3.0)),
-        (lambda: scaled(2.0), lambda: nn.ParameterList([torch.ones(3)])),
+        (lambda: scaled(2), lambda: scaled(3)),
         (lambda: nf4(16), lambda: nf4(32)),
     ],
-    ids=["scale", "plain", "block size"],
+    ids=["scale", "whole scale", "block size"],
 )
 def test_other_settings_of_a_subclass_are_refused(tmp_path, saved, live):
     AsyncCheckpointer({"model": saved()}, tmp_path).save(1).result()

@@ -30,10 +30,9 @@ def plan_composites(
     ``forms_of`` gives a saved rank's forms by name. The parts of a subclass are filled
     in place, like any weight.
     """
-    has_forms = bool(forms_of(context.stored.home)) or not context.stored.is_covered
-    plain = (*view.weights, *view.buffers) if has_forms else view.wrapped
-    for param in (*view.composites, *(p for p in plain if not p.inner)):
-        leaves = list(param.leaves.values()) if param.leaves else [param]
+    for param in view.composites:
+        assert param.leaves
+        leaves = list(param.leaves.values())
         stored, origin = (
             context.find(leaves[0].name),
             context.stored.origin(leaves[0].name),
@@ -44,8 +43,7 @@ def plan_composites(
         saved = forms_of(context.holder_of(stored)).get(name, "")
         if saved != (live := form_of(param)):
             context.misfits[OTHER_FORM].append(
-                f"{param.name} is {saved or 'plain'} in the checkpoint, "
-                f"{live or 'plain'} here"
+                f"{param.name} is {saved} in the checkpoint, {live} here"
             )
             context.withheld.update(leaf.name for leaf in leaves)
         elif subclasses.kind_of(param.data) in subclasses.SPARSE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Shape, strides_of, whole
 from asyncckpt.format.renames import Renames
 from asyncckpt.state.job import Job
+from asyncckpt.state.models import digest_of_names
 from asyncckpt.state.restore.stored import SavedPart, StoredState
 from asyncckpt.strategies.layout import DTYPE_NAMES, Param
 from asyncckpt.strategies.optimizers import OptimizerView
@@ -85,6 +86,34 @@ class Context:
             *job.layout.loose,
         )
         return [t for t in found if is_subclass(strategies.shard_of(t))]
+
+    @cached_property
+    def has_other_parts(self) -> bool:
+        """Whether this rank's lists divide its layers otherwise than the saved ones."""
+        job, home = self.job, self.stored.home
+        names = Counter(view.name for view in job.models)
+        names.update(member.name for member in job.objects if member.kind == "object")
+        saved = {name: self.stored.parts(name, home) for name in names}
+        if any(parts and len(parts) != names[name] for name, parts in saved.items()):
+            return True
+        return any(
+            parts[view.part].packed.weights != digest_of_names(view)
+            for view in job.models
+            if len(parts := saved[view.name]) > 1
+        )
+
+    @cached_property
+    def is_reordered(self) -> bool:
+        """Whether ``rename`` gives a model its saved weights in another order."""
+        if not self.stored.renames:
+            return False
+        places = {name: at for at, name in enumerate(self.saved.tensors)}
+        for view in self.job.models:
+            origins = filter(None, (self.stored.origin(p.name) for p in view.weights))
+            order = [places[origin.name] for origin in origins if origin.name in places]
+            if order != sorted(order):
+                return True
+        return False
 
     def holder_of(self, stored: TensorInfo) -> int:
         """Return a saved rank whose values describe a tensor that this rank takes."""

@@ -82,16 +82,18 @@ def _choose(
     if len(found) < 2:
         return found
     params = [param for holder in view.holders for param, _ in holder.members]
-    covers = []
-    for part, saved in found:
-        names = {
-            context.stored.live_name(name, part.rank)
-            for group in saved.groups
-            for name in group.params
-        }
-        covers.append(
-            {p.name for p in params if not names.isdisjoint(names_of(context, p))}
-        )
+    saved_names = [
+        {context.stored.live_name(n, part.rank) for g in saved.groups for n in g.params}
+        for part, saved in found
+    ]
+    covers: list[set[str]] = [set() for _ in found]
+    for param in params:
+        # By its likeliest name, since tensors that are merely equal are aliases too.
+        names = names_of(context, param)
+        name = next((n for n in names if any(n in each for each in saved_names)), None)
+        for cover, each in zip(covers, saved_names, strict=True):
+            if name and name in each:
+                cover.add(param.name)
     chosen: list[tuple[SavedPart, SavedOptimizer]] = []
     covered: set[str] = set()
     for at in sorted(range(len(found)), key=lambda at: -len(covers[at])):

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, partial
+from itertools import islice
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +37,10 @@ from asyncckpt.state.restore.tensors import LiveValue, TensorList, stored_in
 from asyncckpt.state.sources import Member
 from asyncckpt.strategies import subclasses
 from asyncckpt.strategies.layout import DTYPE_NAMES
+
+_GETTERS = frozenset(
+    ("get_state_dict", "get_model_state_dict", "get_optimizer_state_dict")
+)
 
 
 class StatefulLoad:
@@ -88,6 +94,7 @@ class StatefulLoad:
         self._context, stored = context, context.stored
         name, number, wanted = self.member.name, self.member.part, self._live.tensors
         self._parts = stored.candidates(name, number)
+        self._own = self._parts[:1]  # what this very object saved, if nothing has moved
         if not (wanted and self._parts):
             return
         self._paths = {part: trees.tensors(part.packed.value) for part in self._parts}
@@ -114,6 +121,8 @@ class StatefulLoad:
             return None
         if self._live.tensors and self._has_moved():
             return self._plan_by_key(shared)
+        if not self._is_rearranged():
+            self._parts = self._own
         part = self._parts[0]
         tensors = TensorList(self._context, part)
         if not (
@@ -128,9 +137,8 @@ class StatefulLoad:
 
     def _ask(self, job: Job, *, may_gather: bool, must_work: bool) -> None:
         state_dict = self.member.obj.state_dict
-        if (
-            not may_gather
-        ):  # Other ranks may not get here, so it must run no collective.
+        # Other ranks may not get here, so it must run no collective.
+        if not may_gather:
             state_dict = partial(run_guarded, state_dict, (), collectives=False)
         try:
             with rng.unchanged(job.device):
@@ -143,28 +151,32 @@ class StatefulLoad:
     def _keys(self) -> SavedKeys:
         return SavedKeys(self._parts, self._context.stored.renames)
 
+    def _is_rearranged(self) -> bool:
+        context = self._context
+        return context.stored.is_resplit or context.has_other_parts
+
     def _has_moved(self) -> bool:
-        """Whether the best saved part has another share of the layers than this one."""
-        context, stored, part = self._context, self._context.stored, self._parts[0]
+        """Whether the object has another share of the layers than it saved."""
+        context, stored = self._context, self._context.stored
+        part = (self._parts if self._is_rearranged() else self._own)[0]
         paths, wanted = self._paths[part], self._live.tensors
+
+        def has_moved(source: SavedPart, path: Path, number: int) -> bool:
+            is_exact = stored_in(context, source, number).kind in EXACT_KINDS
+            name = self._stored_names(source, path, number)[0]
+            return stored.is_claimed(name) and (
+                context.has_other_parts
+                or stored.may_have_moved(name)
+                or (is_exact and source.rank == part.rank and context.job.has_parts)
+            )
+
         for path in wanted:
-            for entry, number in self._keys.tensors_at(path):
-                if (
-                    entry.part is not part
-                    or paths.get(path) != number
-                    or entry.is_chosen
-                ):
+            for entry, number in islice(self._keys.tensors_at(path), 1):
+                if entry.path != path or entry.is_chosen:  # It is renamed.
                     return True
-                break
-        is_own = context.same_ranks and not (stored.is_resplit or context.job.has_parts)
-        for path in paths.keys() - wanted.keys():
-            tensor = stored_in(context, part, paths[path])
-            # Where each rank has a value of its own, another's claim is not for this.
-            is_single = tensor.kind in EXACT_KINDS or context.saved.is_shared(tensor)
-            name = self._stored_names(part, path, paths[path])[0]
-            if (is_single or not is_own) and stored.is_claimed(name):
-                return True
-        return False
+                if path not in paths and has_moved(entry.part, path, number):
+                    return True
+        return any(has_moved(part, p, paths[p]) for p in paths.keys() - wanted.keys())
 
     def _plan_by_key(self, shared: set[int | None]) -> tuple[Any, list[Tensor]] | None:
         context, live = self._context, self._live
@@ -206,20 +218,27 @@ class StatefulLoad:
             context.refuse_recut(f"the weights in {name}")
             return False
         here = sum(member.name == name for member in context.job.objects)
-        if not context.same_ranks or len(stored.parts(name, part.rank)) > here:
-            exact = [tensor for tensor in self._listed if tensor.kind in EXACT_KINDS]
+        has_fewer_parts = len(stored.parts(name, part.rank)) > here
+        if has_fewer_parts or stored.is_resplit or not context.same_ranks:
+            # What other stages or parts had would be lost. Other ranks' values are not.
+            is_split = has_fewer_parts or (
+                stored.is_resplit and context.saved.is_staged(f"{name}/")
+            )
+            exact = [t for t in self._listed if is_split or t.kind in EXACT_KINDS]
             paths = trees.tensors(part.packed.value).items()
             self._report_unclaimed(
                 exact, {n for p in paths for n in self._stored_names(part, *p)}
             )
         wanted = self._live.tensors
-        lacking = [self._name_of(p) for p in wanted if p not in self._paths[part]]
+        absent = [path for path in wanted if path not in self._paths[part]]
+        lacking = list(map(self._name_of, absent))
+        keyed = [self._name_of(path) for path in absent if not _is_positional(path)]
         if not (lacking and tensors.stored):
             return True
         if (
-            bound
+            (bound and not context.saved.manifest.homes)
             or (self._held.modules and not context.same_ranks)
-            or self._elsewhere(lacking)
+            or self._elsewhere(keyed)
         ):
             context.refuse_recut(format_truncated(lacking, 4))
             return False
@@ -232,7 +251,7 @@ class StatefulLoad:
     def _is_placed(self, node: Any, tensors: TensorList) -> bool:
         """Refuse state that goes with weights by position, if those have moved."""
         context = self._context
-        if not (tensors.stored and context.stored.is_resplit):
+        if not (tensors.stored and (self._is_rearranged() or context.is_reordered)):
             return True
         weights = context.saved.manifest.tensors
         shapes = {t.shape for t in weights if t.kind in EXACT_KINDS and t.shape}
@@ -241,7 +260,7 @@ class StatefulLoad:
             for path, number in trees.tensors(node).items()
             if 0 <= number < len(tensors.stored)
             and tensors.stored[number].shape in shapes
-            and any(isinstance(key, int) for key in path)
+            and _is_positional(path)
         ]:
             context.refuse_recut(format_truncated(unplaced, 4))
         return not unplaced
@@ -273,8 +292,8 @@ class StatefulLoad:
     ) -> set[int]:
         """Return the numbers of the tensors that can be read into the live ones.
 
-        Other memory may be a default that the object shares, or one that its
-        ``load_state_dict`` clears, so that gets a new tensor.
+        Unless an object is written for that, its memory may be a default that it
+        shares, or one that its ``load_state_dict`` clears first.
         """
         numbers = trees.tensors(node) if self._live.tensors else {}
         uses = defaultdict(set)
@@ -295,7 +314,7 @@ class StatefulLoad:
                 continue
             stored, is_held = tensors.stored[number], self._held.has(live)
             if (
-                (is_held or is_for_dcp or isinstance(live, DTensor))
+                (is_for_dcp or isinstance(live, DTensor))
                 and len(uses[memory]) == 1
                 and self._can_fill(live, tensors.described[number], stored, is_held)
             ):
@@ -329,8 +348,12 @@ class StatefulLoad:
         )
 
     def _elsewhere(self, names: list[str]) -> bool:
-        """Whether a saved rank has one of ``names`` that the manifest does not list."""
-        return any(
+        """Whether one of ``names`` was another rank's, which no longer has it."""
+        stored = self._context.stored
+        names = [
+            n for n in names if not self._context.same_ranks or stored.may_have_moved(n)
+        ]
+        return bool(names) and any(
             not self._saved.own(rank).keys().isdisjoint(names)
             for rank in range(self._saved.manifest.world_size)
         )
@@ -340,8 +363,19 @@ class StatefulLoad:
 
 
 def _is_for_dcp(obj: object) -> bool:
-    """Whether its class says that it expects to be filled in place."""
-    return any(
+    """Whether it expects to be filled in place: it is, or calls, a part of DCP."""
+    code = getattr(getattr(obj, "state_dict", None), "__code__", None)
+    return _calls_dcp(code) or any(
         cls.__name__ == "Stateful" and cls.__module__.startswith("torch.distributed.")
         for cls in type(obj).__mro__
     )
+
+
+def _calls_dcp(code: object) -> bool:
+    return isinstance(code, CodeType) and (
+        not _GETTERS.isdisjoint(code.co_names) or any(map(_calls_dcp, code.co_consts))
+    )
+
+
+def _is_positional(path: Path) -> bool:
+    return any(isinstance(key, int) for key in path)

@@ -15,10 +15,15 @@ from msgspec import UNSET, Struct
 from asyncckpt.errors import UsageError
 from asyncckpt.format import values
 from asyncckpt.format.manifest import Saved
-from asyncckpt.format.pieces import EXACT_KINDS, TensorInfo, component_of
+from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.format.renames import Renames
 from asyncckpt.state.packing import Packed
 from asyncckpt.strategies.optimizers import state_name
+
+# A weight, or a DTensor. By these a rank knows which stage it is.
+_LAYER_KINDS = ("weight", "shard")
+# The flags of a claim: by any rank, and by one that had the tensor at the save too.
+_CLAIMED, _KEPT = 1, 2
 
 
 class Origin(NamedTuple):
@@ -40,7 +45,7 @@ class SavedPart:
 class Claims(Struct, frozen=True):
     """What some ranks have a place for. The rest is only in the checkpoint."""
 
-    listed: bytes  # a compressed flag for each name in the manifest
+    listed: bytes  # compressed flags for each name in the manifest
     copies: list[str]  # those that ``rename`` chose, as name@rank
     components: list[str]
 
@@ -77,6 +82,7 @@ class StoredState:
         self._chosen: set[TensorInfo] = set()  # copies that ``rename`` has picked out
         self._claimed: set[Origin] = set()  # by this rank
         self._claimed_by_any: set[str] = set()
+        self._kept: set[str] = set()
         self._parts: dict[tuple[str, int], list[SavedPart]] = {}
         if renames:
             self._rename()
@@ -104,7 +110,16 @@ class StoredState:
         origin = self.origin(param)
         if origin is None:
             return None
-        return self._find(state_name(optimizer, origin.name, key), origin.rank)
+        saved, name = self._saved, state_name(optimizer, origin.name, key)
+        found = self._find(name, origin.rank)
+        if found and found.kind == "moment" and saved.is_staged(name):
+            # A copy of the weight that had no state must not get another copy's.
+            rank = self.home if origin.rank is None else origin.rank
+            weight = saved.copy_of(origin.name, rank)
+            is_one_of_several = weight and not saved.is_shared(weight)
+            if is_one_of_several or (self._same_ranks and not self.is_resplit):
+                return found if saved.has_held(rank, name) else None
+        return found
 
     def choose(self, tensor: TensorInfo) -> None:
         """Let this copy stand for its name, as the program has asked."""
@@ -115,8 +130,9 @@ class StoredState:
         return self._saved.is_bound_to_ranks(tensor) and tensor not in self._chosen
 
     def is_own(self, tensor: TensorInfo) -> bool:
-        """Whether this very rank stored it, alone or in a group."""
-        return self._same_ranks and self._rank in self._saved.holders(tensor)
+        """Whether this very rank stored it, alone or in a group, as the same stage."""
+        is_holder = self._same_ranks and self._rank in self._saved.holders(tensor)
+        return is_holder and not self.is_resplit
 
     def weights(self) -> dict[str, TensorInfo]:
         """Return the weights and buffers that there are, by their stored names."""
@@ -164,13 +180,35 @@ class StoredState:
 
     def claims(self, components: Iterable[str]) -> Claims:
         names = {origin.name for origin in self._claimed}
-        flags = bytes(name in names for name in self._saved.tensors)
+        saved = self._saved
+        flags = bytes(
+            name in names
+            and _CLAIMED
+            | _KEPT * (self._same_ranks and saved.has_held(self._rank, name))
+            for name in saved.tensors
+        )
         copies = [f"{name}@{rank}" for name, rank in self._claimed if rank is not None]
         return Claims(zlib.compress(flags), copies, list(components))
 
     def settle(self, claims: Claims) -> None:
-        flags = zip(self._saved.tensors, zlib.decompress(claims.listed), strict=True)
-        self._claimed_by_any = {name for name, flag in flags if flag} | {*claims.copies}
+        flags = dict(
+            zip(self._saved.tensors, zlib.decompress(claims.listed), strict=True)
+        )
+        self._claimed_by_any = {n for n, flag in flags.items() if flag} | {
+            *claims.copies
+        }
+        self._kept = {name for name, flag in flags.items() if flag & _KEPT}
+
+    def may_have_moved(self, name: str) -> bool:
+        """Whether an object's tensor may belong to another rank now than at the save.
+
+        If not, it is just state that some ranks had and others lacked.
+        """
+        if self.is_resplit:
+            return True
+        if self._same_ranks:
+            return name not in self._kept
+        return not any(t.kind in _LAYER_KINDS for t in self._saved.manifest.tensors)
 
     def is_claimed(self, name: str) -> bool:
         """Whether any rank has a place for the tensor of this stored name."""
@@ -194,7 +232,7 @@ class StoredState:
         """Whether this rank has other layers than ``home`` had."""
         saved, ours = self._saved, {origin.name for origin in self._claimed}
         return not self.is_covered or any(
-            tensor.kind in EXACT_KINDS and saved.has_held(self.home, tensor.name)
+            tensor.kind in _LAYER_KINDS and saved.has_held(self.home, tensor.name)
             for name in self._claimed_by_any - ours
             if (tensor := saved.tensors.get(name))
             and ours.isdisjoint((tensor.name, *tensor.aliases))
@@ -220,7 +258,10 @@ class StoredState:
         """Choose the saved stage most like this one. Return whether it had it all."""
         saved = self._saved
         origins = filter(None, map(self.origin, wanted))
-        listed = {o: saved.tensors[o.name] for o in origins if o.name in saved.tensors}
+        found = ((origin, saved.tensors.get(origin.name)) for origin in origins)
+        listed = {
+            o: tensor for o, tensor in found if tensor and tensor.kind in _LAYER_KINDS
+        }
 
         def has_all() -> bool:
             return all(
