@@ -102,6 +102,8 @@ def whole_number(value: Any, name: str, least: int = 0) -> int:
 
 def printable(text: str) -> str:
     """Escape every character that a terminal would act on, except the newline."""
+    if text.isprintable():
+        return text
     return "".join(
         c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode()
         for c in text

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from asyncckpt.format import trees, values
+from asyncckpt.format import trees
 from asyncckpt.format.manifest import STAGES
+from asyncckpt.format.stored_values import stored_values
 from asyncckpt.load.reader import Reader
 
 
@@ -24,7 +25,9 @@ def _split(reader: Reader) -> object:
     holders = {t.name: saved.holders(t) for t in reader.manifest.tensors}
     with reader.naming_damage():
         parts = [
-            len(_parts(reader, n, r)) for r in homes for n in reader.index(r).values
+            len([*stored_values(saved, name, [rank])])
+            for rank in homes
+            for name in reader.index(rank).values
         ]
     return reader.manifest.world_size, holders, parts
 
@@ -32,24 +35,12 @@ def _split(reader: Reader) -> object:
 def leaves(reader: Reader, name: str) -> set[tuple[trees.Path, str]]:
     """Return an object's Python values from all stages, as no split changes them."""
     with reader.naming_damage():
-        parts = (
-            part for rank in reader.saved.homes for part in _parts(reader, name, rank)
-        )
-        return {leaf for part in parts for leaf in _leaves_in(part.get("value"), ())}
+        parts = stored_values(reader.saved, name, reader.saved.homes)
+        return {leaf for part in parts for leaf in _leaves_in(part.value)}
 
 
-def _parts(reader: Reader, name: str, rank: int) -> list[dict[str, Any]]:
-    if (packed := reader.index(rank).values.get(name)) is None:
-        return []
-    first = values.parse(packed, dict[str, Any])
-    others = values.convert(
-        first.get("parts", []), list[dict[str, Any]], "its parts are"
-    )
-    return [first, *others]
-
-
-def _leaves_in(node: Any, path: trees.Path) -> Iterator[tuple[trees.Path, str]]:
-    for inner, found in trees.walk(node, path):
+def _leaves_in(node: Any) -> Iterator[tuple[trees.Path, str]]:
+    for inner, found in trees.walk(node):
         children = trees.children(found)
         if inner[-2:-1] in (("groups",), ("param_groups",)) and "params" in children:
             # An optimizer's options go with its weights, however those are grouped.

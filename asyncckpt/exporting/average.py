@@ -7,10 +7,10 @@ from dataclasses import replace
 from msgspec import structs
 
 from asyncckpt.exporting.model import StoredModel, refusal
-from asyncckpt.exporting.stored import stored_values
 from asyncckpt.format import trees
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.stored_values import stored_values
 
 BY_COPY_TO = "Load the checkpoint, and call copy_to and then save_pretrained."
 

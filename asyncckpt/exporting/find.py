@@ -8,11 +8,11 @@ from msgspec import Struct
 from asyncckpt.errors import DamagedCheckpointError, UsageError, format_truncated
 from asyncckpt.exporting.average import BY_COPY_TO, averaged_model
 from asyncckpt.exporting.model import StoredModel, refusal
-from asyncckpt.exporting.stored import stored_values
 from asyncckpt.exporting.wrapped import add_wrapped_tensors
 from asyncckpt.format import trees, values
 from asyncckpt.format.description import Description
 from asyncckpt.format.manifest import Saved
+from asyncckpt.format.stored_values import stored_values
 
 
 class _Keys(Struct):

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from asyncckpt.errors import format_truncated
 from asyncckpt.exporting.adapter import adapter_names
 from asyncckpt.exporting.model import StoredModel, refusal
-from asyncckpt.exporting.stored import stored_values
 from asyncckpt.format import trees
 from asyncckpt.format.description import Wrapped
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import EXACT_KINDS, Kind, TensorInfo
+from asyncckpt.format.stored_values import stored_values
 
 Entries = dict[str, TensorInfo | None]  # of one dict; None for what is not a tensor
 

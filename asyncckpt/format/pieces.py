@@ -107,7 +107,7 @@ class State:
     # The weights of which every rank of their group should hold the same copy.
     replicas: list[tuple[str, Tensor]] = field(default_factory=list)
     duplicates: list[str] = field(default_factory=list)  # what another stage stores
-    has_parts: bool = False  # whether a component is a list of several objects
+    has_parts: bool = False  # whether a component is a list or container of several
 
 
 class ReadItem(Struct, frozen=True):

@@ -60,7 +60,7 @@ class Renames:
     def ranks(self) -> list[int]:
         return sorted({rule.rank for rule in self.rules if rule.rank is not None})
 
-    def apply(self, key: str, ranks: Container[int] = ()) -> Renamed | None:
+    def apply(self, key: str, ranks: Container[int | None] = ()) -> Renamed | None:
         """Rename a parameter or module that ``ranks`` held. None if no rule applies."""
         for old, rank, new in self.rules:
             if (rank is not None and rank not in ranks) or not key.startswith(old):

@@ -91,7 +91,7 @@ class Decision(Struct, frozen=True):
     groups: dict[str, int] = {}  # the number in the manifest, by id
     # By a set's digest, what becomes of each tensor, and the rank that stores the sole
     # ones or is first in their group.
-    fates: dict[str, tuple[bytes, int]] = {}
+    actions: dict[str, tuple[bytes, int]] = {}
 
 
 @dataclass
@@ -211,13 +211,13 @@ class RankSets:
             return RankListing(shares.own, shares.announced)
         sole, apart, dropped = set(), set(), {}
         for holding, tensors in self._sets.items():
-            if holding.digest not in decision.fates:
+            if holding.digest not in decision.actions:
                 continue
-            fates, first = decision.fates[holding.digest]
-            for tensor, fate in zip(tensors, _numbers(fates), strict=True):
-                if fate == APART:
+            actions, first = decision.actions[holding.digest]
+            for tensor, action in zip(tensors, _numbers(actions), strict=True):
+                if action == APART:
                     apart.add(tensor.name)
-                elif fate == SOLE and first == self._leaders[holding]:
+                elif action == SOLE and first == self._leaders[holding]:
                     sole.add(tensor.name)
                 else:
                     dropped[tensor.name] = tensor

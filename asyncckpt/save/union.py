@@ -35,20 +35,20 @@ _MOST_TIED = 4
 
 
 @dataclass(eq=False)
-class _Set:
+class _HeldSet:
     """Tensors that are listed alike, and the ranks or groups that each have them."""
 
     component: str
     digest: str
     holders: list[Group]  # the first stores whatever is stored once
-    fates: list[int] = field(default_factory=list)
+    actions: list[int] = field(default_factory=list)
 
 
 @dataclass
 class _Copy:
     """The tensor at ``index`` in a set."""
 
-    set: _Set
+    set: _HeldSet
     index: int
     tensor: TensorInfo
     sample: str
@@ -62,7 +62,7 @@ class _Copy:
 
 
 @dataclass(eq=False)
-class _Name:
+class _SameName:
     """All the copies that share a name or an alias."""
 
     copies: list[_Copy]
@@ -98,7 +98,7 @@ class Union:
         )
         self._sets = [each for each in sets if each.component in self.staged]
         self.homes = sorted({each.holders[0][0] for each in self._sets})
-        self._names: list[_Name] = []
+        self._names: list[_SameName] = []
 
     def request(self) -> ReportRequest | None:
         if not (self._sets or self._by_id):
@@ -114,7 +114,7 @@ class Union:
         copies = []
         for each in self._sets:
             listed = reports[each.holders[0][0]].sets[each.digest]
-            each.fates = [APART] * len(listed.tensors)
+            each.actions = [APART] * len(listed.tensors)
             for index, found in enumerate(
                 zip(listed.tensors, listed.samples, strict=True)
             ):
@@ -135,14 +135,14 @@ class Union:
                 name.batch = numbers.setdefault(key, len(numbers) + 1)
                 for copy in name.copies:
                     if copy.set.digest not in batches:
-                        batches[copy.set.digest] = [0] * len(copy.set.fates)
+                        batches[copy.set.digest] = [0] * len(copy.set.actions)
                     batches[copy.set.digest][copy.index] = name.batch
         return {digest: compress(found) for digest, found in batches.items()}
 
     def decide(self, hashes: Sequence[dict[str, dict[int, str]]]) -> Decision:
         """``hashes`` are each rank's, by set and batch, if any were asked for."""
         contents: dict[int, set[tuple[str, ...]]] = {}
-        tied: dict[object, _Name] = {}
+        tied: dict[object, _SameName] = {}
         names = []
         for name in self._names:
             if batch := name.batch:
@@ -164,11 +164,11 @@ class Union:
         return Decision(
             self.staged,
             {key: self._numbers[group] for key, group in self._by_id.items()},
-            {s.digest: (compress(s.fates), s.holders[0][0]) for s in self._sets},
+            {s.digest: (compress(s.actions), s.holders[0][0]) for s in self._sets},
         )
 
-    def _sets_in(self, holdings: Sequence[Holdings]) -> list[_Set]:
-        sets: dict[str, _Set] = {}
+    def _sets_in(self, holdings: Sequence[Holdings]) -> list[_HeldSet]:
+        sets: dict[str, _HeldSet] = {}
         samples: dict[tuple[str, Group], list[str]] = {}
         for rank, of_rank in enumerate(holdings):
             for holding in of_rank.sets:
@@ -177,7 +177,7 @@ class Union:
                 if group is None:
                     raise _disagreement(holding.component, [rank])
                 if digest not in sets:
-                    sets[digest] = _Set(holding.component, digest, [])
+                    sets[digest] = _HeldSet(holding.component, digest, [])
                 if (digest, group) not in samples:
                     sets[digest].holders.append(group)
                 samples.setdefault((digest, group), []).append(holding.replicas)
@@ -201,11 +201,11 @@ class Union:
                     if len({reports[r].replicas.get(tensor.name) for r in group}) > 1
                 ]
 
-    def _sole(self, name: _Name) -> TensorInfo:
+    def _sole(self, name: _SameName) -> TensorInfo:
         first, *others = name.copies
-        first.set.fates[first.index] = SOLE
+        first.set.actions[first.index] = SOLE
         for copy in others:
-            copy.set.fates[copy.index] = DROPPED
+            copy.set.actions[copy.index] = DROPPED
         self.has_dropped |= _count(name) > 1
         tensor = self._listed(first)
         if others:
@@ -213,7 +213,7 @@ class Union:
             tensor = replace(tensor, aliases=tuple(names)[1:])
         return tensor
 
-    def _apart(self, name: _Name) -> list[TensorInfo]:
+    def _apart(self, name: _SameName) -> list[TensorInfo]:
         """List the first copy under each name. The others are only in indexes."""
         listed, taken = [], set[str]()
         for copy in name.copies:
@@ -242,13 +242,13 @@ def _groups_in(holdings: Sequence[Holdings]) -> dict[str, Group]:
     return {key: group for key, group in groups.items() if group_id(group) == key}
 
 
-def _by_name(copies: list[_Copy]) -> list[_Name]:
-    known: dict[str, _Name] = {}
+def _by_name(copies: list[_Copy]) -> list[_SameName]:
+    known: dict[str, _SameName] = {}
     names = []
     for copy in copies:
         linked = list(dict.fromkeys(known[n] for n in _names_of(copy) if n in known))
         if not linked:
-            names.append(_Name([]))
+            names.append(_SameName([]))
         name, *others = linked or names[-1:]
         added = [moved for other in others for moved in other.copies] + [copy]
         for other in others:  # This copy's aliases show them to be one.
@@ -266,7 +266,7 @@ def _are_comparable(copies: list[_Copy]) -> bool:
     )
 
 
-def _mark_ties(names: Iterable[_Name]) -> None:
+def _mark_ties(names: Iterable[_SameName]) -> None:
     """Mark the matrices that may be equal to one of another name on other ranks.
 
     Nothing else shows that a first stage's embedding is a last stage's output layer.
@@ -283,7 +283,7 @@ def _mark_ties(names: Iterable[_Name]) -> None:
                     name.may_be_tied = True
 
 
-def _count(name: _Name) -> int:
+def _count(name: _SameName) -> int:
     return sum(len(copy.set.holders) for copy in name.copies)
 
 

@@ -32,7 +32,7 @@ from asyncckpt.state.optimizer_code import (
 )
 from asyncckpt.state.packing import Packed, Packer, details_of
 from asyncckpt.state.parts import drop_repeats
-from asyncckpt.state.sources import Member
+from asyncckpt.state.sources import Member, is_container
 from asyncckpt.strategies.layout import (
     DTYPE_NAMES,
     OptimizerParam,
@@ -118,6 +118,7 @@ class _Capture:
         if job.has_parts:
             state.has_parts = True
             drop_repeats(state)
+        state.has_parts |= any(is_container(member.obj) for member in job.objects)
         return state
 
     def _model(self, model: ModelView, extras: Extras, fenced: bool) -> None:

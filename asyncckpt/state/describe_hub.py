@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from asyncckpt.errors import format_truncated
-from asyncckpt.format.description import FUSED, Adapter, Description
+from asyncckpt.format.description import FUSED, Adapter, Description, Original
 from asyncckpt.state.describe_original import class_of, original_format, unsharded
 from asyncckpt.strategies.layout import Param
 
@@ -51,6 +51,10 @@ def transformers_model(model: Any, named: Named) -> Description:
         for name, param in named.items()
         if name not in omitted and named.get(tied.get(name, "")) is not param
     }
+    original = original_format(model, shapes, renamed)
+    if any(getattr(module, "_is_autoep_layer", False) for module in model.modules()):
+        obstacle = "DeepSpeed's AutoEP gave its experts other names than its config has"
+        original = Original(obstacle=obstacle)
     return Description(
         library="transformers",
         config=config,
@@ -61,7 +65,7 @@ def transformers_model(model: Any, named: Named) -> Description:
         float32={"bfloat16": always, "float16": always + in_half},
         warnings=warnings,
         obstacle=obstacle,
-        original=original_format(model, shapes, renamed),
+        original=original,
     )
 
 

@@ -44,9 +44,8 @@ def _wrapped(job: Job) -> list[ModelView]:
     for member in job.objects:
         if member.kind == "object" and not is_average(member.obj):
             modules = Held(member.obj, job.layout).modules
-            with suppress(
-                Exception
-            ):  # such as for a lazy weight. No save may fail here.
+            # Such as for a lazy weight. No save may fail here.
+            with suppress(Exception):
                 views += wrapped_models(member.name, modules, own)
     return views
 

@@ -62,6 +62,8 @@ def place(tensor: Tensor, name: str, rule: Rule | None, layout: Layout) -> Param
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return replace(whole_param(empty, rule), live=tensor)
     is_whole = param is None
+    if is_whole and tensor.is_nested:
+        check_plain(tensor, name)  # which says why, before its shape is asked for
     if param is None:
         param = whole_param(tensor, rule)
         param.data = subclasses.unwrapped(tensor)

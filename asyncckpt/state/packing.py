@@ -137,7 +137,9 @@ class Packer:
         described = self._describe(tensor, name)
         shard, first = strategies.shard_of(tensor), len(self.found)
         if isinstance(tensor, DTensor):
-            described.spread = strategies.dtensor_strategy().describe(tensor, name)
+            described.spread = strategies.dtensor_strategy().describe(
+                tensor, name, self._job.layout
+            )
         # A module copies what it is given into its weight. Other code may keep the very
         # tensor, so that must get its wrapper back.
         is_copied = weight is not None or not is_local

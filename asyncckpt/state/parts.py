@@ -31,8 +31,8 @@ def drop_repeats(state: State) -> None:
         raise UnsupportedStateError(
             "Two parts of a list have different tensors called "
             f"{format_truncated(colliding)}, so nothing was saved. Keep the names that "
-            "the layers have in the whole model, as an nn.ModuleDict can, or give each "
-            "part a key of its own."
+            "the layers have in the whole model, as an nn.ModuleDict can and as "
+            "get_state_dict does for an optimizer, or give each part a key of its own."
         )
     state.pieces = pieces
 

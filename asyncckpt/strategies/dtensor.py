@@ -97,7 +97,7 @@ class DTensors(Strategy):
         )
         return tensor._local_tensor if alike else None
 
-    def describe(self, tensor: DTensor, name: str) -> DTensorLayout:
+    def describe(self, tensor: DTensor, name: str, layout: Layout) -> DTensorLayout:
         placements: list[tuple[str, int, int]] = []
         for placement in tensor.placements:
             if isinstance(placement, _StridedShard):
@@ -112,7 +112,9 @@ class DTensors(Strategy):
                 placements.append((placement.reduce_op, 0, 0))
             else:
                 raise _unknown(name, tensor.placements)
-        mesh = _mesh_name(tensor.device_mesh)
+        if (key := ("name", id(tensor.device_mesh))) not in layout.memo:
+            layout.memo[key] = tensor.device_mesh, _mesh_name(tensor.device_mesh)
+        mesh = layout.memo[key][1]
         return DTensorLayout(
             mesh,
             placements,
@@ -126,7 +128,7 @@ class DTensors(Strategy):
     ) -> DTensor | None:
         """Wrap ``local`` as ``spread`` says. None if no live weight has such a mesh."""
         if "meshes" not in layout.memo:
-            live = (*(p.live for p in layout.params.values()), *layout.loose)
+            live = (*(p.live for p in layout.params.values()), *layout.other_tensors)
             meshes = {t.device_mesh for t in live if isinstance(t, DTensor)}
             layout.memo["meshes"] = {_mesh_name(mesh): mesh for mesh in meshes}
         mesh = layout.memo["meshes"].get(spread.mesh)

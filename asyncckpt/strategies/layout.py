@@ -89,7 +89,7 @@ class Layout:
     after_load: list[Callable[[], object]] = field(default_factory=list)
     lazy: list[str] = field(default_factory=list)  # tensors that have no shape yet
     inexact: list[str] = field(default_factory=list)  # why a resume may drift
-    loose: list[Tensor] = field(default_factory=list)  # live, and in no model
+    other_tensors: list[Tensor] = field(default_factory=list)  # live, and in no model
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -182,6 +182,22 @@ def fsdp1_stages_resume_and_load_elsewhere(path):
     assert [step(), step()] == losses
 
 
+def renumbered_fsdp1_stages_keep_their_moments_under_rename(path):
+    job = Job(Plan((2, 2), pp=2, data="fsdp1", renumbered=True), 0, adamw)
+    given = torch.ones(2, 5, 7) if job.pp_rank else torch.ones(2, 5, dtype=torch.long)
+    job.stages[0](given).square().sum().backward()
+    job.optimizers[0].step()
+    AsyncCheckpointer(job.source, path).save(1).result()
+    moments = (state["exp_avg"] for state in job.optimizers[0].state.values())
+    dist.all_reduce(total := sum(moment.double().abs().sum() for moment in moments))
+    rename = {"@0": "", "layers.0@2": "layers.2", "layers.1@2": "layers.3"}
+    (whole,) = loaded(path, Plan(), rename=rename).optimizers
+    assert len(whole.state) == len(whole.param_groups[0]["params"])
+    assert all(state["step"] == 1 for state in whole.state.values())
+    found = sum(state["exp_avg"].double().abs().sum() for state in whole.state.values())
+    torch.testing.assert_close(found, total)
+
+
 def the_data_goes_on_from_the_same_sample_in_another_split(path):
     def batches(plan, resumes):
         job, ways = Job(plan, 0, adamw), dist.get_world_size() // plan.pp
@@ -202,6 +218,13 @@ def the_data_goes_on_from_the_same_sample_in_another_split(path):
         assert sorted({n for batch in seen for n in batch}) == list(range(16, 24)), seen
 
 
+def unequal_copies_do_not_become_the_shards_or_replicas_of_a_stage(path):
+    job = Job(Plan((2, 2), pp=2), dist.get_rank(), adamw)
+    AsyncCheckpointer(job.source, path).save(1).result()
+    for data in ("fsdp", "ddp"):
+        assert_refused(path, Plan((2, 2), pp=2, data=data), APART)
+
+
 CASES = (
     colliding_names_resume_in_their_layout_and_elsewhere_by_rename,
     renumbered_stages_load_a_whole_model_by_a_rename_of_their_own,
@@ -212,6 +235,8 @@ CASES = (
     replicas_within_a_stage_that_differ_are_named,
     an_objects_tensors_follow_their_stage_or_their_name_but_no_position,
     fsdp1_stages_resume_and_load_elsewhere,
+    renumbered_fsdp1_stages_keep_their_moments_under_rename,
+    unequal_copies_do_not_become_the_shards_or_replicas_of_a_stage,
     the_data_goes_on_from_the_same_sample_in_another_split,
 )
 

@@ -103,6 +103,14 @@ def renumbered_stages_of_other_lengths_are_refused(path, rank):
         load({"model": stage(range(3 - rank))}, path)
 
 
+def rename_takes_a_tensor_that_happens_to_be_equal_on_both_stages(path, rank):
+    model = stage([rank, 7, 9][: rank + 2], renumbered=True)
+    save({"model": model}, path)
+    whole = stage([-1] * 5, renumbered=True)
+    load({"model": whole}, path, rename={"@0": "", "0@1": "2", "1@1": "3", "2@1": "4"})
+    assert firsts(whole.parameters()) == [0, 7, 1, 7, 9]
+
+
 class ErrorFeedback(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {})
@@ -174,6 +182,7 @@ CASES = (
     a_tensor_that_only_one_rank_had_stays_its_own,
     an_idle_expert_gets_no_state_from_its_namesake,
     renumbered_stages_of_other_lengths_are_refused,
+    rename_takes_a_tensor_that_happens_to_be_equal_on_both_stages,
     an_unknown_optimizers_state_under_ddp_is_each_ranks_own,
     equal_weights_keep_their_unequal_moments,
     an_average_that_has_no_keys_yet_loses_no_stage,

@@ -83,7 +83,7 @@ class Context:
         found = (
             *(p.live for p in job.layout.params.values()),
             *job.optimizer_state,
-            *job.layout.loose,
+            *job.layout.other_tensors,
         )
         return [t for t in found if is_subclass(strategies.shard_of(t))]
 
@@ -147,9 +147,13 @@ class Context:
         layout = self.job.layout
         if not self.stored.is_own(stored) or layout.spans_all(param.rule):
             return False
-        if stored.rule and param.rule:
-            return {*self.saved.holders(stored)} == {*layout.groups[param.rule.group]}
-        return True
+        if param.rule is None:
+            return True
+        if {*self.saved.holders(stored)} == {*layout.groups[param.rule.group]}:
+            return True
+        # 0.1.0, which judged no weights, stored a stage's shards for each rank apart.
+        is_old = self.saved.manifest.finite is None and self.same_layout
+        return stored.rule is None and is_old
 
     def refuse_recut(self, name: str) -> None:
         manifest = self.saved.manifest

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asyncckpt.errors import format_truncated
+from asyncckpt.errors import DamagedCheckpointError, format_truncated
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.optimizer_parts import JoinedOptimizer, names_of
 from asyncckpt.strategies.layout import Param
@@ -63,6 +63,8 @@ class Groups:
         self, saved: list[dict[str, Any]], same_class: bool
     ) -> list[dict[str, Any]]:
         """For each live group, the options on which its saved groups agree."""
+        if not all(isinstance(options, dict) for options in saved):
+            raise DamagedCheckpointError(f"the groups of {self._name} are malformed")
         keep = (
             _KERNEL_OPTIONS
             if same_class

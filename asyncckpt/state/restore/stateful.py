@@ -72,7 +72,7 @@ class StatefulLoad:
             self._ask(job, may_gather=is_moved or is_sharded, must_work=is_sharded)
         self._held = Held(member.obj, job.layout)  # with the state that it has now
         weights = [p for module in self._held.modules for p in module.parameters()]
-        job.layout.loose += (*self._live.listed, *weights)
+        job.layout.other_tensors += (*self._live.listed, *weights)
         self.wrappers = list(
             filter(subclasses.is_subclass, map(strategies.shard_of, weights))
         )
@@ -102,7 +102,8 @@ class StatefulLoad:
             all(path not in paths for paths in self._paths.values()) for path in wanted
         ):
             self._parts = stored.candidates(name, number, everywhere=True)
-            self._paths = {p: trees.tensors(p.packed.value) for p in self._parts}
+            others = (part for part in self._parts if part not in self._paths)
+            self._paths |= {p: trees.tensors(p.packed.value) for p in others}
         if not stored.renames:
             self._parts.sort(key=lambda part: -len(self._paths[part].keys() & wanted))
         for path in wanted:
@@ -333,7 +334,9 @@ class StatefulLoad:
             )
             if not (is_alike and isinstance(live, DTensor)):
                 return is_alike and described.spread is None
-            spread = strategies.dtensor_strategy().describe(live, described.name)
+            spread = strategies.dtensor_strategy().describe(
+                live, described.name, self._context.job.layout
+            )
             return spread == described.spread and self._context.stored.is_own(stored)
         dtype = DTYPE_NAMES.get(live.dtype, "")
         return (

@@ -111,14 +111,20 @@ class StoredState:
         if origin is None:
             return None
         saved, name = self._saved, state_name(optimizer, origin.name, key)
-        found = self._find(name, origin.rank)
-        if found and found.kind == "moment" and saved.is_staged(name):
+        if not saved.manifest.homes or name not in saved.tensors:
+            return self._find(name, origin.rank)
+        rank = self.home if origin.rank is None else origin.rank
+        weight = saved.copy_of(origin.name, rank)
+        is_one_of_several = weight and not saved.is_shared(weight)
+        if weight and is_one_of_several and weight.rule:
+            # Under FSDP1 only the ranks that hold some of it have its state.
+            holders = (rank, *saved.holders(weight))
+            rank = next((r for r in holders if name in saved.own(r)), rank)
+        found = self._find(name, None if origin.rank is None else rank)
+        is_own = is_one_of_several or (self._same_ranks and not self.is_resplit)
+        if is_own and found and found.kind == "moment" and saved.is_staged(name):
             # A copy of the weight that had no state must not get another copy's.
-            rank = self.home if origin.rank is None else origin.rank
-            weight = saved.copy_of(origin.name, rank)
-            is_one_of_several = weight and not saved.is_shared(weight)
-            if is_one_of_several or (self._same_ranks and not self.is_resplit):
-                return found if saved.has_held(rank, name) else None
+            return found if saved.has_held(rank, name) else None
         return found
 
     def choose(self, tensor: TensorInfo) -> None:
@@ -225,7 +231,9 @@ class StoredState:
         """Yield the weights that ``rename`` chose and no rank has a place for."""
         for name, rank in self._origins.values():
             if rank is not None and f"{name}@{rank}" not in self._claimed_by_any:
-                yield f"{name}@{rank}", self._saved.own(rank)[name]
+                tensor = self._saved.copy_of(name, rank)
+                if tensor and not self._saved.is_shared(tensor):
+                    yield f"{name}@{rank}", tensor
 
     @cached_property
     def is_resplit(self) -> bool:
@@ -241,18 +249,14 @@ class StoredState:
     def _find(self, name: str, rank: int | None) -> TensorInfo | None:
         saved = self._saved
         found = saved.copy_of(name, self.home if rank is None else rank)
-        if rank is not None:
-            if found:
-                self.choose(found)
-            return found
-        if found:
-            return found
         # Under FSDP1 only the ranks that hold some of a weight count its steps.
-        listed = saved.tensors.get(name)
-        is_usable = listed and (
-            listed.kind == "counter" or listed.rule or saved.is_staged(name)
-        )
-        return listed if is_usable else None
+        if not found and (listed := saved.tensors.get(name)):
+            is_for_all = listed.kind == "counter" and not listed.per_rank
+            is_usable = listed.kind == "counter" or listed.rule or saved.is_staged(name)
+            found = listed if is_for_all or (is_usable and rank is None) else None
+        if found and rank is not None:
+            self.choose(found)
+        return found
 
     def _choose_home(self, wanted: Collection[str]) -> bool:
         """Choose the saved stage most like this one. Return whether it had it all."""
@@ -292,27 +296,28 @@ class StoredState:
                 f"{saved.manifest.world_size} ranks, counted from 0."
             )
         for rank in ranks:
-            for name, tensor in saved.own(rank).items():
-                if not saved.is_shared(tensor):
-                    self._add(Origin(name, rank), [rank])
-        for name, tensor in (saved.tensors | saved.own(self.home)).items():
-            is_shared = saved.is_shared(tensor)
-            holders = [r for r in ranks if is_shared and saved.has_held(r, name)]
-            if self._add(Origin(name), holders):
+            for name, tensor in (saved.tensors | saved.own(rank)).items():
+                is_added = saved.has_held(rank, name) and self._add(Origin(name, rank))
+                if is_added and saved.is_shared(tensor):
+                    self._moved.add(name)
+        for name in saved.tensors | saved.own(self.home):
+            if name not in self._moved and self._add(Origin(name)):
                 self._moved.add(name)
 
-    def _add(self, origin: Origin, ranks: list[int]) -> bool:
+    def _add(self, origin: Origin) -> bool:
         """Record the live name of a model's tensor, if a rule gives it one."""
         components = self._saved.manifest.components
         component = component_of(origin.name, components)
         if component is None or components[component].kind != "model":
             return False
-        renamed = self.renames.apply(origin.name[len(component) + 1 :], ranks)
+        renamed = self.renames.apply(origin.name[len(component) + 1 :], [origin.rank])
         if renamed is None or (origin.rank is not None and renamed.rank is None):
             return False
         name = f"{component}/{renamed.key}"
         first = self._origins.setdefault(name, origin)
-        if first != origin and not (first.name == origin.name and origin.rank is None):
+        listed = self._saved.tensors.get(origin.name)
+        is_one = origin.rank is None or (listed and self._saved.is_shared(listed))
+        if first != origin and not (first.name == origin.name and is_one):
             one, other = (n if r is None else f"{n}@{r}" for n, r in (first, origin))
             raise UsageError(
                 f"rename gives both {one} and {other} the name {name}. Map each to a "

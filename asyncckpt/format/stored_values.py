@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +55,13 @@ class StoredValue:
         raise DamagedCheckpointError("a stored value refers to a tensor that it lacks")
 
 
-def stored_values(saved: Saved, component: str) -> Iterator[StoredValue]:
-    is_staged = saved.manifest.components[component].staged
-    for rank in saved.homes if is_staged else (0,):
+def stored_values(
+    saved: Saved, component: str, ranks: Iterable[int] | None = None
+) -> Iterator[StoredValue]:
+    """Yield those of ``ranks``: by default, of each stage if the component has any."""
+    if ranks is None:
+        ranks = saved.homes if saved.manifest.components[component].staged else (0,)
+    for rank in ranks:
         if data := saved.index(rank).values.get(component):
             first = values.parse(data, _Packed)
             for part in (first, *first.parts):
