@@ -14,7 +14,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from asyncckpt import UnsupportedStateError
+from asyncckpt import UnsupportedStateError, export
 from tests.layouts.deepspeed_jobs import VOCAB, Job
 from tests.resume.harness import launches
 
@@ -126,6 +126,13 @@ def a_pipeline_that_owns_its_data_says_so(path):
     assert "training_data from the start" in note
 
 
+def an_export_of_autoeps_experts(path):
+    Job("qwen ep2").checkpointer(path).save(1).result()
+    for original in (False, True):
+        with pytest.raises(UnsupportedStateError, match="AutoEP gave its experts"):
+            export(path, path.parent / "exported", original_format=original)
+
+
 REFUSED = (
     an_mpu,
     a_pipeline_with_a_model_axis,
@@ -134,6 +141,7 @@ REFUSED = (
     a_part_of_the_expert_parallel_ranks,
     a_weight_added_to_an_expert,
     gathered_shards,
+    an_export_of_autoeps_experts,
     an_older_deepspeed,
 )
 ON_THREE = a_pipeline_reads_on_from_its_loader, a_pipeline_that_owns_its_data_says_so

@@ -24,6 +24,7 @@ EXACT = [
     "2 grouped tp2",
     "2 mlp tp2 apart",
     "4 pipe pp2 zero1 bf16 seeded",
+    "4 pipe pp2 zero1 counting",
     "2 pipe pp2 untied",
     "2 pipe pp2 halftied",
     "2 pipe pp2 zero1 bf16acc offload",
@@ -101,7 +102,6 @@ LONG_EXACT = [
     "4 pipe pp2 dual zero1 seeded",
     "4 pipe pp2 halftied zero1",
     "4 pipe pp4 seeded",
-    "4 pipe pp2 zero1 counting",
     # Last, since zero.Init leaves transformers' classes changed.
     "4 llama tp2 zero3 init",
     "4 qwen ep2 zero3 init",
