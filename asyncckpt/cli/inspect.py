@@ -78,7 +78,8 @@ def inspect(
             f"{format_truncated(manifest.components)}."
         )
     report["objects"] = _objects(manifest)
-    report["stages"] = manifest.homes
+    copies = (rank for each in manifest.components.values() for rank in each.copies)
+    report["stages"] = sorted({*manifest.homes, *copies})
     report["hook_files"] = [file.name for file in manifest.attachments or ()]
     if as_json:
         print_json(report | {"tensors": [_tensor(t, reader.saved) for t in chosen]})
@@ -101,6 +102,7 @@ def _objects(manifest: Manifest) -> list[dict[str, Any]]:
             "name": name,
             "kind": component.kind,
             "type": component.type,
+            "copies": component.copies,
             "tensors": len(held[name]),
             "elements": sum(prod(tensor.shape) for tensor in held[name]),
             "nbytes": sum(tensor.nbytes for tensor in held[name]),
@@ -135,6 +137,9 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
         facts.append(
             ("stages", f"begin at rank {format_truncated(report['stages'], 16)}")
         )
+    for found in filter(lambda found: found["copies"], report["objects"]):
+        ranks = format_truncated(found["copies"], 16)
+        facts.append(("collisions", f"{found['name']} differs on ranks {ranks}"))
     if report["finite"] is False:
         facts.append(("weights", "some are NaN or infinite"))
     for number, (key, value) in enumerate(report["metadata"].items()):

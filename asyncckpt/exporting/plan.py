@@ -95,6 +95,8 @@ def plan_export(saved: Saved, model: StoredModel, options: ExportOptions) -> Exp
         steps = _model_steps(saved, model, options.original_format)
         if options.original_format:
             warnings = [warning for warning in warnings if warning != FUSED]
+        elif FUSED in warnings and description.original:
+            warnings[warnings.index(FUSED)] += " Or pass original_format=True."
         if model.left_out:
             warnings.append(
                 f"Left out what is not a tensor: {format_truncated(model.left_out)}."

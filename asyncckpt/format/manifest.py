@@ -163,6 +163,8 @@ def decode_manifest(data: bytes) -> Manifest:
     ranks = list(range(world))
     _require([writer_of(file.name) for file in manifest.indexes] == ranks, "file name")
     _check_groups(manifest)
+    copies = (rank for each in manifest.components.values() for rank in each.copies)
+    _require(all(0 <= rank < world for rank in copies), "list of copies")
     _require(manifest.homes == sorted({*manifest.homes} & {*ranks}), "list of homes")
     _check_tensors(manifest.tensors, manifest)
     for file in manifest.attachments or ():

@@ -22,6 +22,7 @@ Kind = Literal["weight", "moment", "shard", "buffer", "counter", "value"]
 # If ranks each stored their own tensor of these kinds, it loads into another layout
 # only if all copies are equal. For the other kinds, one rank's copy will do.
 EXACT_KINDS = ("weight", "moment", "shard")
+LAYER_KINDS = ("weight", "shard")  # By these a rank knows which stage it is.
 
 
 class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -61,6 +62,8 @@ class Component(Struct, frozen=True, omit_defaults=True):
     # Ranks held different tensors of it. The manifest lists those of all ranks, and
     # `per_rank` tells for each whether it stands for all.
     staged: bool = False
+    # If ranks held unequal weights under one name, the first rank with each version.
+    copies: list[int] = []
 
 
 def component_of(name: str, components: Container[str]) -> str | None:

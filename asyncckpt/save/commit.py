@@ -297,6 +297,15 @@ def _tensors(
     return list(by_name.values())
 
 
+def _copies(component: str, acks: list[Ack]) -> list[int]:
+    """Return the first rank with each version of the weights, if there are several."""
+    firsts: dict[str, int] = {}
+    for rank, ack in enumerate(acks):
+        if digest := ack.copy_digests.get(component):
+            firsts.setdefault(digest, rank)
+    return list(firsts.values()) if len(firsts) > 1 else []
+
+
 def _components(acks: list[Ack], union: Union) -> dict[str, Component]:
     """Return rank 0's components, and those that only other ranks have."""
     merged: dict[str, Component] = {}
@@ -310,6 +319,7 @@ def _components(acks: list[Ack], union: Union) -> dict[str, Component]:
             differs_by_rank=name in union.staged
             or len({ack.own_digests.get(name) for ack in acks}) > 1,
             staged=name in union.staged,
+            copies=_copies(name, acks),
         )
         for name, component in merged.items()
     }

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 
 import msgspec
 from msgspec import Raw, Struct
@@ -24,9 +25,12 @@ from asyncckpt.format.manifest import (
 from asyncckpt.format.names import index_name, shard_name
 from asyncckpt.format.pieces import (
     EXACT_KINDS,
+    LAYER_KINDS,
     Component,
+    Piece,
     TensorInfo,
     component_of,
+    with_group,
 )
 from asyncckpt.save.attachments import store_attachments
 from asyncckpt.save.duplicates import FilesToWrite
@@ -64,6 +68,7 @@ class Ack(Struct, omit_defaults=True):
     waited: float
     unequal: list[str] = []  # replicated weights that differ from rank 0's
     requires: list[str] = []
+    copy_digests: dict[str, str] = {}  # of whole weights that other ranks may have too
 
 
 @dataclass
@@ -95,7 +100,8 @@ def write_share(
     plan, snapshot, rank = staged.plan, staged.snapshot, rendezvous.rank
     unequal = snapshot.replicas.differing(replicas)
     state, to_write = snapshot.state, FilesToWrite(plan, listing.dropped)
-    digests = _own_digests(staged, listing.staged) if len(state.groups[0]) > 1 else {}
+    copies = _copy_digests(staged, listing, rank)
+    digests = _own_digests(staged, listing.staged, copies)
     if listing.dropped:  # The write will move bytes that the check compares.
         snapshot.check()
     files = _write_shards_and_index(
@@ -120,6 +126,7 @@ def write_share(
         staged.waited,
         unequal,
         sorted(requires),
+        copies,
     )
 
 
@@ -217,22 +224,59 @@ def _hashing_meanwhile(data: memoryview) -> Iterator[list[str]]:
         hash_blocks()
 
 
-def _own_digests(staged: Staged, compared: list[str]) -> dict[str, str]:
+def _own_digests(
+    staged: Staged, compared: list[str], copies: dict[str, str]
+) -> dict[str, str]:
     """For each component, a hash of the weights and moments that were stored apart.
 
     Where all ranks' are equal, rank 0's copy can be loaded into any layout. The
     ``compared`` components need none, since `Union` has gone through their tensors.
     """
     state = staged.snapshot.state
+    if len(state.groups[0]) == 1:
+        return {}
     found: dict[str, list[bytes | memoryview]] = defaultdict(list)
     for name, component in state.components.items():
         if component.kind == "optimizer":
             found[name].append(state.values[name])
-    for tensor in staged.plan.shares.own:
-        if tensor.kind in EXACT_KINDS:
+        if name in copies:
+            found[name].append(copies[name].encode())
+    for piece, _ in staged.plan.shares.parts:
+        tensor = piece.tensor
+        if tensor.rule is None and tensor.kind in EXACT_KINDS and not _is_layer(piece):
             owner = component_of(tensor.name, state.components) or ""
             if owner not in compared:
-                held = staged.plan.region_of(tensor.name)
-                found[owner].append(msgspec.json.encode((tensor, held)))
-                found[owner] += staged.plan.bytes_of(tensor, staged.bytes)
+                found[owner] += _contents(staged, tensor)
     return {name: hashes.digest_all(parts) for name, parts in found.items()}
+
+
+def _copy_digests(staged: Staged, listing: RankListing, rank: int) -> dict[str, str]:
+    """For each component, a hash of the weights that are this rank's or group's own.
+
+    Of a group, only the first rank gives one. So equal stages have equal hashes.
+    """
+    state = staged.snapshot.state
+    if len(state.groups[0]) == 1:
+        return {}
+    own = {tensor.name: tensor for tensor in listing.own if tensor.kind in LAYER_KINDS}
+    found: dict[str, list[bytes | memoryview]] = defaultdict(list)
+    for piece, _ in staged.plan.shares.parts if own else ():
+        tensor, rule = piece.tensor, piece.tensor.rule
+        if tensor.name in own and _is_layer(piece):
+            owner = component_of(tensor.name, state.components) or ""
+            is_apart = own[tensor.name].per_rank or owner not in listing.staged
+            if is_apart and (rule is None or state.groups[rule.group][0] == rank):
+                found[owner] += _contents(staged, with_group(tensor, 0))
+    return {name: hashes.digest_all(parts) for name, parts in found.items()}
+
+
+def _is_layer(piece: Piece) -> bool:
+    """Whether it is a weight that the rank or its group holds whole."""
+    tensor = piece.tensor
+    is_whole = tensor.rule or piece.region.numel == prod(tensor.shape)
+    return bool(is_whole) and tensor.kind in LAYER_KINDS and not tensor.inner
+
+
+def _contents(staged: Staged, tensor: TensorInfo) -> Iterator[bytes | memoryview]:
+    yield msgspec.json.encode((tensor, staged.plan.region_of(tensor.name)))
+    yield from staged.plan.bytes_of(tensor, staged.bytes)

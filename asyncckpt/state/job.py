@@ -14,6 +14,7 @@ from asyncckpt import strategies
 from asyncckpt.data import Positions
 from asyncckpt.errors import UnsupportedStateError, UsageError, format_truncated
 from asyncckpt.format.shards import replica_writers
+from asyncckpt.state.held import Held
 from asyncckpt.state.launch import is_scheduler
 from asyncckpt.state.models import ModelView, place, view_model
 from asyncckpt.state.sources import Member, Source
@@ -259,6 +260,9 @@ def expected_bytes(job: Job) -> int:
                 state = slot.owner.state.get(slot.key, {}).values()
                 tensors = (value for value in state if isinstance(value, Tensor))
                 total += sum(map(strategies.local_bytes, tensors))
+    for member in job.objects:
+        if member.kind == "object":
+            total += _held_bytes(Held(member.obj, job.layout), job.layout)
     for param, count in copies:
         total += count * (len(param.name) + _HEADER_BYTES)
         nbytes = count * param.region.numel * param.data.element_size()
@@ -271,6 +275,26 @@ def expected_bytes(job: Job) -> int:
         writers = replica_writers(nbytes, ranks)
         total += -(-nbytes // writers) if job.layout.rank < writers else 0
     return total + total // 500 + _SMALL_STATE_BYTES
+
+
+def _held_bytes(held: Held, layout: Layout) -> int:
+    """Estimate the weights and moments that the job has only inside an object."""
+    counts = {param: 1 for module in held.modules for param in module.parameters()}
+    for optimizer in held.optimizers:
+        family = strategies.family_of(optimizer)
+        for group in optimizer.param_groups if family else ():
+            assert family
+            for param in (param for param in group["params"] if param.requires_grad):
+                counts[param] = counts.get(param, 0) + _moments(family, group)
+    total = 0
+    for param, count in counts.items():
+        if id(param) not in layout.params and not is_lazy(param):
+            replica = held.replica_of(param)
+            sharers = replica.rule.replicas if replica and replica.rule else 1
+            total += count * (
+                strategies.local_bytes(param) // sharers + 2 * _HEADER_BYTES
+            )
+    return total
 
 
 def _moments(family: Family, options: dict[str, Any]) -> int:

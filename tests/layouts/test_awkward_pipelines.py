@@ -13,6 +13,7 @@ from asyncckpt import (
     UsageError,
     open_checkpoint,
 )
+from tests.cli.conftest import cli
 from tests.support.pipelines import Job, Plan, assert_same
 from tests.support.ranks import run_ranks
 
@@ -63,6 +64,10 @@ def colliding_names_resume_in_their_layout_and_elsewhere_by_rename(path):
         assert checkpoint.read(f"{name}@3").equal(wanted["model/layers.3.up.weight"])
         with pytest.raises(MismatchError, match=f"read '{name}@0'"):
             checkpoint.read(name)
+        assert_refused(at, Plan(), r"Ranks 0, 2 held .* 'layers\.0@2'")
+        same_stage = {key.replace("@2", "@1"): new for key, new in rename.items()}
+        assert_refused(at, Plan(), "all that rank 2 held of model", rename=same_stage)
+        assert cli("inspect", at, "--json").json["stages"] == [0, 2]
         twice = {"layers.0@0": "layers.0", "layers.0@2": "layers.0"}
         with pytest.raises(UsageError, match="rename gives both"):
             loaded(at, plan, rename=twice)

@@ -102,6 +102,26 @@ def test_replicas_behind_a_wrapper_are_stored_once(root):
     assert two.nbytes < one.nbytes + 1000
 
 
+def move_ties(root):
+    staged, whole = Plan((2, 2), pp=2, tied=True), Plan(data="fsdp", tied=True)
+    for form in FORMS:
+        for number, (one, other) in enumerate([(staged, whole), (whole, staged)]):
+            saved, loaded = without_schedule(one, 0), without_schedule(other, 1)
+            saved.step(0)
+            path = root / f"{form}{number}"
+            AsyncCheckpointer(source_of(saved, form), path).save(1).result()
+            AsyncCheckpointer(source_of(loaded, form), path).load()
+            assert_same(loaded.gather(), saved.gather(), path.name)
+        apart = {"model": Models(Job(Plan((2, 2), pp=2)).stages)}
+        AsyncCheckpointer(apart, root / form).save(1).result()
+        with pytest.raises(MismatchError, match=r"unequal values: model/embed\.weight"):
+            AsyncCheckpointer({"model": Models(Job(whole).stages)}, root / form).load()
+
+
+def test_equal_tied_weights_move_with_their_moments_and_unequal_ones_do_not(tmp_path):
+    run_ranks(2, move_ties, tmp_path)
+
+
 class Watched(AppState):
     def state_dict(self):
         self.returned = super().state_dict()

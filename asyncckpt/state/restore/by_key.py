@@ -26,17 +26,33 @@ class Entry(NamedTuple):
 class SavedKeys:
     """Every node of some saved parts, by its path in this job. The best comes first."""
 
-    def __init__(self, parts: list[SavedPart], renames: Renames) -> None:
-        self._renames = renames
-        self.entries: dict[Path, list[Entry]] = defaultdict(list)
+    def __init__(
+        self, parts: list[SavedPart], renames: Renames, ties: list[Renames]
+    ) -> None:
+        self._renames, self._ties = renames, ties
+        renamed: dict[Path, list[Entry]] = defaultdict(list)
         unchanged: dict[Path, list[Entry]] = defaultdict(list)
+        tied: dict[Path, list[Entry]] = defaultdict(list)
         for part in parts:
             for path, node in trees.walk(part.packed.value):
-                if renames and (found := self._renamed(path, node, part.rank)):
-                    self.entries[found[0]].append(Entry(part, path, node, found[1]))
-                else:
-                    unchanged[path].append(Entry(part, path, node, False))
-        self.entries = unchanged | self.entries
+                for table, known in (
+                    (unchanged, path),
+                    *((tied, p) for p in self.twins_of(path)),
+                ):
+                    found = renames and _renamed(renames, known, node, part.rank)
+                    if found and table is unchanged:
+                        table = renamed
+                    live, is_chosen = found or (known, False)
+                    table[live].append(Entry(part, path, node, is_chosen))
+        self.entries = tied | unchanged | renamed
+
+    def twins_of(self, path: Path) -> list[Path]:
+        """Return where an optimizer's entry would lie under a tied weight's other keys.
+
+        A whole model's optimizer knows it by one of them, and each stage's by its own.
+        """
+        found = (_renamed(tie, path, None, None) for tie in self._ties)
+        return [twin[0] for twin in found if twin]
 
     def tensors_at(self, path: Path) -> Iterator[tuple[Entry, int]]:
         for entry in self.entries.get(path, ()):
@@ -54,28 +70,37 @@ class SavedKeys:
                     (renamed if new else others).setdefault(
                         new.key if new else name, (part, group)
                     )
-        return others | renamed
+        known = others | renamed
+        twins = (
+            (tie.apply(name), group)
+            for tie in self._ties
+            for name, group in known.items()
+        )
+        return {twin.key: group for twin, group in twins if twin} | known
 
-    def _renamed(self, path: Path, node: Any, rank: int) -> tuple[Path, bool] | None:
-        """Apply ``rename`` to the key in ``path`` that names a parameter, if any."""
-        for at, key in enumerate(path):
-            if not isinstance(key, str):
-                continue
-            head, dot, rest = key.partition(".")
-            new: Renamed | None
-            if dot and head in (_STATE, _GROUPS):
-                new, head = self._renames.apply(rest, [rank]), head + dot
-            elif (at and path[at - 1] == _STATE) or (
-                (at == len(path) - 1 and trees.tensor_number(node) is not None)
-                or key.endswith("_extra_state")
-            ):
-                new, head = self._renames.apply(key, [rank]), ""
-            else:
-                continue
-            if new is None:
-                return None
-            return (*path[:at], head + new.key, *path[at + 1 :]), new.rank is not None
-        return None
+
+def _renamed(
+    renames: Renames, path: Path, node: Any, rank: int | None
+) -> tuple[Path, bool] | None:
+    """Apply ``renames`` to the key in ``path`` that names a parameter, if any."""
+    for at, key in enumerate(path):
+        if not isinstance(key, str):
+            continue
+        head, dot, rest = key.partition(".")
+        new: Renamed | None
+        if dot and head in (_STATE, _GROUPS):
+            new, head = renames.apply(rest, [rank]), head + dot
+        elif (at and path[at - 1] == _STATE) or (
+            (at == len(path) - 1 and trees.tensor_number(node) is not None)
+            or key.endswith("_extra_state")
+        ):
+            new, head = renames.apply(key, [rank]), ""
+        else:
+            continue
+        if new is None:
+            return None
+        return (*path[:at], head + new.key, *path[at + 1 :]), new.rank is not None
+    return None
 
 
 class Filling:

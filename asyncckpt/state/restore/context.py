@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from functools import cached_property
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from asyncckpt import strategies
 from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.format.dtypes import is_float, torch_dtype
 from asyncckpt.format.manifest import Saved
-from asyncckpt.format.pieces import ReadItem, TensorInfo
+from asyncckpt.format.pieces import LAYER_KINDS, ReadItem, TensorInfo
 from asyncckpt.format.regions import Shape, strides_of, whole
 from asyncckpt.format.renames import Renames
 from asyncckpt.state.job import Job
@@ -25,7 +26,7 @@ from asyncckpt.strategies.optimizers import OptimizerView
 from asyncckpt.strategies.subclasses import is_subclass
 
 Step = Callable[[], None]
-BOUND = "Stored for each rank apart"
+_MOST_TIED = 8
 
 
 class GroupSource(NamedTuple):
@@ -115,6 +116,21 @@ class Context:
                 return True
         return False
 
+    @cached_property
+    def ties(self) -> list[Renames]:
+        """For each two keys of a tied weight, a rule that turns one into the other."""
+        tensors = (
+            t
+            for t in self.saved.manifest.tensors
+            if t.aliases and t.kind in LAYER_KINDS
+        )
+        keys = ({n.rpartition("/")[2] for n in (t.name, *t.aliases)} for t in tensors)
+        return [
+            Renames.parse(dict([pair]))
+            for tied in keys
+            for pair in permutations(sorted(tied)[:_MOST_TIED], 2)
+        ]
+
     def holder_of(self, stored: TensorInfo) -> int:
         """Return a saved rank whose values describe a tensor that this rank takes."""
         is_homes = self.stored.is_covered or self.stored.home in self.saved.holders(
@@ -158,7 +174,7 @@ class Context:
     def refuse_recut(self, name: str) -> None:
         manifest = self.saved.manifest
         self.misfits[
-            f"{BOUND}, and valid only in the layout that saved it "
+            "Stored for each rank apart, and valid only in the layout that saved it "
             f"({manifest.strategy} on {manifest.world_size} ranks)"
         ].append(name)
 

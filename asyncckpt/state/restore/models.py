@@ -15,7 +15,7 @@ from asyncckpt.strategies.layout import Param
 
 MISSING = "Not in the checkpoint"
 UNEXPECTED = "Only in the checkpoint"
-_APART = "Tied here, but apart in the checkpoint"
+APART = "Tied here, but apart in the checkpoint"
 
 
 def plan_weights(context: Context, components: Collection[str]) -> None:
@@ -29,9 +29,8 @@ def plan_weights(context: Context, components: Collection[str]) -> None:
         if names and param.stored_as is None and param.name not in context.withheld:
             _plan_param(context, param, names, id(param) not in buffers)
     stored = context.stored
-    left = [(n, t) for n, t in stored.weights().items() if not stored.is_claimed(n)]
-    for name, tensor in (*left, *stored.unclaimed_copies()):
-        if name.startswith(prefixes):
+    for name, tensor in stored.weights().items():
+        if name.startswith(prefixes) and not stored.is_claimed(name):
             context.misfits[UNEXPECTED].append(f"{name} {list(tensor.shape)}")
 
 
@@ -45,8 +44,10 @@ def _plan_param(
         else:
             context.misfits[MISSING].append(f"{name} {list(param.shape)}")
     if len(found) > 1:
-        if not _plan_comparison(context, param, list(found.values())):
-            context.misfits[_APART].append(" and ".join(found))
+        manifest = context.saved.manifest
+        has_stages = manifest.homes or STAGES in manifest.requires
+        if not (has_stages and plan_comparison(context, param, [*found.values()])):
+            context.misfits[APART].append(" and ".join(found))
             return
         found = dict([next(iter(found.items()))])
     for stored in found.values():
@@ -62,10 +63,9 @@ def _plan_param(
             context.items.append(ReadItem(stored, param.region, param.data, param.at))
 
 
-def _plan_comparison(context: Context, param: Param, copies: list[TensorInfo]) -> bool:
-    """Have the copies of a tied weight compared, if stages may each have held one."""
-    manifest = context.saved.manifest
-    if not (manifest.homes or STAGES in manifest.requires) or any(
+def plan_comparison(context: Context, param: Param, copies: list[TensorInfo]) -> bool:
+    """Have the stored copies of a tied weight compared. Return whether they can be."""
+    if any(
         (t.shape, t.dtype) != (param.shape, copies[0].dtype)
         or context.stored.is_bound(t)
         for t in copies
@@ -80,13 +80,13 @@ def _plan_comparison(context: Context, param: Param, copies: list[TensorInfo]) -
         first, *others = (data.view(torch.uint8) for data in parts)
         if not all(torch.equal(first, other) for other in others):
             names = " and ".join(stored.name for stored in copies)
-            what = f"{_APART}, with unequal values: {names}."
+            what = f"{APART}, with unequal values: {names}."
             if context.strict:
                 raise MismatchError(
                     f"{what} Nothing was changed. Untie them, or pass strict=False to "
-                    "take the first."
+                    "take one of them."
                 )
-            context.notes.append(f"{what} The first was taken.")
+            context.notes.append(f"{what} One of them was taken.")
         return lambda: None
 
     context.preparations.append((param.name, prepare))

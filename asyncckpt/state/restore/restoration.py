@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -22,10 +22,10 @@ from asyncckpt.state.held import memory_of
 from asyncckpt.state.job import Job
 from asyncckpt.state.models import ModelView
 from asyncckpt.state.restore.composites import plan_composites
-from asyncckpt.state.restore.context import BOUND, Context, Step
+from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.state.restore.extras import plan_extras
 from asyncckpt.state.restore.meaning import compare_trained, forms_by_rank
-from asyncckpt.state.restore.models import MISSING, plan_weights
+from asyncckpt.state.restore.models import MISSING, UNEXPECTED, plan_weights
 from asyncckpt.state.restore.objects import (
     is_opaque,
     plan_data,
@@ -43,6 +43,7 @@ from asyncckpt.state.sources import is_container
 # These come and go with the strategy and the precision.
 _OPTIONAL_KINDS = ("scaler", "counters", "data", "rng")
 _LISTED_MISFITS = 40
+_WRAPPER_HINT = " (wrap the module as it was at the save, or export the checkpoint)"
 
 
 class Restoration:
@@ -121,6 +122,9 @@ class Restoration:
                 plan_stateful(context, load, shared)
             else:
                 plan_object(context, member)
+        for name in (n for n in names if kinds[n] in ("model", "object")):
+            if unclaimed := list(context.stored.unclaimed_copies(name)):
+                context.misfits[UNEXPECTED] += unclaimed
         for name, plan in ((job.data_name, plan_data), (job.rng_name, plan_rng)):
             if name in names:
                 plan(context, name)
@@ -197,6 +201,11 @@ class Restoration:
             elif saved:
                 context.misfits["Types differ"].append(
                     f"{name} is saved as {saved.kind!r}, but is {kind!r} here"
+                    + (
+                        _WRAPPER_HINT
+                        if {saved.kind, kind} == {"model", "object"}
+                        else ""
+                    )
                 )
             else:
                 stored = context.saved.manifest.components.items()
@@ -236,6 +245,19 @@ class Restoration:
             )
         return [name for name in absent if components[name].kind not in _OPTIONAL_KINDS]
 
+    def _hints(self) -> Iterator[str]:
+        context, renames = self._context, self._context.stored.renames
+        for name in self._names:
+            if copies := context.saved.manifest.components[name].copies:
+                yield (
+                    f"Ranks {format_truncated(copies)} held different weights of "
+                    f"{name} under the same names. If they are stages, say which is "
+                    f"which, as in rename={{'@{copies[0]}': '', "
+                    f"'layers.0@{copies[1]}': 'layers.1'}}."
+                )
+            if any(rule.old.startswith(f"{name}/") for rule in renames.rules):
+                yield f"The keys of rename begin after {name}/."
+
     def _report(self, strict: bool) -> None:
         context = self._context
         if strict and context.misfits:
@@ -243,11 +265,7 @@ class Restoration:
                 f"\n{reason}:\n  " + format_truncated(names, _LISTED_MISFITS, "\n  ")
                 for reason, names in context.misfits.items()
             )
-            if any(reason.startswith(BOUND) for reason in context.misfits):
-                sections += (
-                    "\nIf stages numbered their layers alike, say whose each is, as "
-                    "in rename={'layers.0@0': 'layers.0', 'layers.0@1': 'layers.1'}."
-                )
+            sections += "".join(f"\n{hint}" for hint in self._hints())
             raise MismatchError(
                 f"The checkpoint of step {context.saved.manifest.step} does not fit "
                 f"this job, so nothing was changed.{sections}\nPass strict=False to "

@@ -28,10 +28,11 @@ from asyncckpt.state.extras import view_of
 from asyncckpt.state.guard import run_guarded
 from asyncckpt.state.held import Held, memory_of
 from asyncckpt.state.job import Job
+from asyncckpt.state.models import place
 from asyncckpt.state.packing import PackedTensor
 from asyncckpt.state.restore.by_key import Filling, SavedKeys
 from asyncckpt.state.restore.context import Context
-from asyncckpt.state.restore.models import MISSING, UNEXPECTED
+from asyncckpt.state.restore.models import APART, MISSING, UNEXPECTED, plan_comparison
 from asyncckpt.state.restore.stored import Origin, SavedPart
 from asyncckpt.state.restore.tensors import LiveValue, TensorList, stored_in
 from asyncckpt.state.sources import Member
@@ -108,9 +109,10 @@ class StatefulLoad:
             self._parts.sort(key=lambda part: -len(self._paths[part].keys() & wanted))
         for path in wanted:
             for entry, at in self._keys.tensors_at(path):
-                stored.claim(
-                    map(Origin, self._stored_names(entry.part, entry.path, at))
-                )
+                rank = entry.part.rank if entry.is_chosen else None
+                names = self._stored_names(entry.part, entry.path, at)
+                names += map(self._name_of, self._keys.twins_of(entry.path))
+                stored.claim(Origin(name, rank) for name in names)
 
     def plan(self, shared: set[int | None]) -> tuple[Any, list[Tensor]] | None:
         """Return the value to load and its tensors, or None if it does not fit.
@@ -131,6 +133,7 @@ class StatefulLoad:
             and self._is_placed(part.packed.value, tensors)
         ):
             return None
+        self._compare_ties(part.packed.value, tensors)
         templates = self._live.templates(part.packed.value)
         in_place = self._in_place(part.packed.value, tensors, shared)
         found = tensors.plan(templates, in_place)
@@ -150,7 +153,7 @@ class StatefulLoad:
 
     @cached_property
     def _keys(self) -> SavedKeys:
-        return SavedKeys(self._parts, self._context.stored.renames)
+        return SavedKeys(self._parts, self._context.stored.renames, self._context.ties)
 
     def _is_rearranged(self) -> bool:
         context = self._context
@@ -194,6 +197,7 @@ class StatefulLoad:
         )
         if not self._is_placed(node, tensors):
             return None
+        self._compare_ties(node, tensors)
         templates = {n: t for n, t in live.templates(node).items() if n >= 0}
         in_place = self._in_place(node, tensors, shared)
         # A held weight of another shape is reported now, and not by its module later.
@@ -265,6 +269,24 @@ class StatefulLoad:
         ]:
             context.refuse_recut(format_truncated(unplaced, 4))
         return not unplaced
+
+    def _compare_ties(self, node: Any, tensors: TensorList) -> None:
+        """Have a weight compared that one dict has twice here, but not in the save."""
+        context, paths = self._context, defaultdict(list)
+        for path, live in self._live.tensors.items():
+            if self._held.weight_of(live) is not None:
+                paths[path[:-1], view_of(live)].append(path)
+        tied = [found for found in paths.values() if len(found) > 1]
+        numbers = trees.tensors(node) if tied else {}
+        for found in tied:
+            known = (numbers[path] for path in found if numbers.get(path, -1) >= 0)
+            copies = list(dict.fromkeys(tensors.stored[number] for number in known))
+            if len(copies) > 1 and not any(copy.inner for copy in copies):
+                live, name = self._live.tensors[found[0]], self._name_of(found[0])
+                param = place(live, name, None, context.job.layout)
+                param.name = name
+                if not plan_comparison(context, param, copies):
+                    context.misfits[APART].append(" and ".join(t.name for t in copies))
 
     def _report_unclaimed(self, listed: list[TensorInfo], given: set[str]) -> None:
         context = self._context

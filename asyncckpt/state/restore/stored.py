@@ -15,13 +15,11 @@ from msgspec import UNSET, Struct
 from asyncckpt.errors import UsageError
 from asyncckpt.format import values
 from asyncckpt.format.manifest import Saved
-from asyncckpt.format.pieces import TensorInfo, component_of
-from asyncckpt.format.renames import Renames
+from asyncckpt.format.pieces import LAYER_KINDS, TensorInfo, component_of
+from asyncckpt.format.renames import Renames, split_rank
 from asyncckpt.state.packing import Packed
 from asyncckpt.strategies.optimizers import state_name
 
-# A weight, or a DTensor. By these a rank knows which stage it is.
-_LAYER_KINDS = ("weight", "shard")
 # The flags of a claim: by any rank, and by one that had the tensor at the save too.
 _CLAIMED, _KEPT = 1, 2
 
@@ -83,6 +81,7 @@ class StoredState:
         self._claimed: set[Origin] = set()  # by this rank
         self._claimed_by_any: set[str] = set()
         self._kept: set[str] = set()
+        self._copies: set[str] = set()  # that any rank has chosen, as name@rank
         self._parts: dict[tuple[str, int], list[SavedPart]] = {}
         if renames:
             self._rename()
@@ -200,9 +199,8 @@ class StoredState:
         flags = dict(
             zip(self._saved.tensors, zlib.decompress(claims.listed), strict=True)
         )
-        self._claimed_by_any = {n for n, flag in flags.items() if flag} | {
-            *claims.copies
-        }
+        self._claimed_by_any = {n for n, flag in flags.items() if flag}
+        self._copies = set(claims.copies)
         self._kept = {name for name, flag in flags.items() if flag & _KEPT}
 
     def may_have_moved(self, name: str) -> bool:
@@ -214,7 +212,7 @@ class StoredState:
             return True
         if self._same_ranks:
             return name not in self._kept
-        return not any(t.kind in _LAYER_KINDS for t in self._saved.manifest.tensors)
+        return not any(t.kind in LAYER_KINDS for t in self._saved.manifest.tensors)
 
     def is_claimed(self, name: str) -> bool:
         """Whether any rank has a place for the tensor of this stored name."""
@@ -227,20 +225,33 @@ class StoredState:
             is_only_ours and not self.renames.ranks
         )
 
-    def unclaimed_copies(self) -> Iterator[tuple[str, TensorInfo]]:
-        """Yield the weights that ``rename`` chose and no rank has a place for."""
-        for name, rank in self._origins.values():
-            if rank is not None and f"{name}@{rank}" not in self._claimed_by_any:
-                tensor = self._saved.copy_of(name, rank)
-                if tensor and not self._saved.is_shared(tensor):
-                    yield f"{name}@{rank}", tensor
+    def unclaimed_copies(self, component: str) -> Iterator[str]:
+        """Yield the copies of its weights that ``rename`` gave to no rank.
+
+        Without a rule that names a rank, colliding names are refused anyway.
+        """
+        saved, prefix = self._saved, f"{component}/"
+        picked = (split_rank(name) for name in self._copies if name.startswith(prefix))
+        ranks = {rank for _, rank in picked if rank is not None}
+        for rank in saved.manifest.components[component].copies if ranks else ():
+            if rank not in ranks:
+                yield f"all that rank {rank} held of {component}"
+                continue
+            for name, tensor in saved.own(rank).items():
+                is_copy = tensor.kind in LAYER_KINDS and saved.is_bound_to_ranks(tensor)
+                if (
+                    is_copy
+                    and name.startswith(prefix)
+                    and f"{name}@{rank}" not in self._copies
+                ):
+                    yield f"{name}@{rank} {list(tensor.shape)}"
 
     @cached_property
     def is_resplit(self) -> bool:
         """Whether this rank has other layers than ``home`` had."""
         saved, ours = self._saved, {origin.name for origin in self._claimed}
         return not self.is_covered or any(
-            tensor.kind in _LAYER_KINDS and saved.has_held(self.home, tensor.name)
+            tensor.kind in LAYER_KINDS and saved.has_held(self.home, tensor.name)
             for name in self._claimed_by_any - ours
             if (tensor := saved.tensors.get(name))
             and ours.isdisjoint((tensor.name, *tensor.aliases))
@@ -264,7 +275,7 @@ class StoredState:
         origins = filter(None, map(self.origin, wanted))
         found = ((origin, saved.tensors.get(origin.name)) for origin in origins)
         listed = {
-            o: tensor for o, tensor in found if tensor and tensor.kind in _LAYER_KINDS
+            o: tensor for o, tensor in found if tensor and tensor.kind in LAYER_KINDS
         }
 
         def has_all() -> bool:

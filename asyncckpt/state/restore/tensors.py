@@ -18,6 +18,7 @@ from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.state.packing import Composite, PackedTensor
 from asyncckpt.state.restore import composites
 from asyncckpt.state.restore.context import Context
+from asyncckpt.state.restore.models import UNEXPECTED
 from asyncckpt.state.restore.stored import SavedPart
 from asyncckpt.strategies import subclasses
 from asyncckpt.strategies.layout import whole_param
@@ -173,7 +174,9 @@ class TensorList:
             tensor = strategies.dtensor_strategy().rebuild(spread, local, layout)
         else:
             return context.fresh(stored, device, described.order)
-        if tensor is None:
+        if tensor is None and not (is_bound or described.local):
+            context.misfits[UNEXPECTED].append(f"{name} {list(stored.shape)}")
+        elif tensor is None:
             context.refuse_recut(name)
         elif not described.local:
             param = strategies.dtensor_strategy().place(tensor, name, layout)
