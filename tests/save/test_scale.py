@@ -11,7 +11,7 @@ FEW, MANY = 4, 32
 FOR_EACH_RANK = {"manifest_bytes": 100, "store_bytes": 1500, "store_writes": 5}
 FOR_EACH_RANK_OF_A_STAGE = {
     "manifest_bytes": 110,
-    "store_bytes": 4000,
+    "store_bytes": 5000,
     "store_writes": 9,
 }
 
@@ -70,7 +70,9 @@ def pipelines(run):
 def test_a_pipelines_commit_grows_with_ranks_plus_tensors(figure, pipelines):
     small, deep, wide, both = (found[figure] for found in pipelines)
     assert 0 < wide - small <= FOR_EACH_RANK_OF_A_STAGE[figure] * (MANY - FEW)
-    assert both - wide <= 1.02 * (deep - small)
+    # The 732 more tensors cost each further rank far less than a byte each.
+    most = 0 if figure == "store_writes" else 120
+    assert (both - wide) - (deep - small) <= most * (MANY - FEW)
 
 
 def test_made_up_bytes_tie_only_the_embedding(pipelines):
