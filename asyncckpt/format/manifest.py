@@ -231,9 +231,12 @@ def _check_readable(data: bytes) -> None:
 def _check_groups(manifest: Manifest) -> None:
     world, groups = manifest.world_size, manifest.groups
     whole = sum(len(group) == world for group in groups)
+    if whole > MAX_GROUPS:
+        raise DamagedCheckpointError(
+            f"it has {whole} orders of all ranks, over the limit of {MAX_GROUPS}"
+        )
     _require(
-        whole <= MAX_GROUPS
-        and (whole == len(groups) or STAGES in manifest.requires)
+        (whole == len(groups) or STAGES in manifest.requires)
         and all(
             group
             and len(set(group)) == len(group)
