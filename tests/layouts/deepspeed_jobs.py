@@ -230,6 +230,10 @@ class Job:
         self.stage = int(sizes.get("zero", 0))
         self.engine, self.topology = None, topology
         _forget_earlier_engines()
+        if "init" in self.flags:
+            # A transformers class that is first built inside zero.Init cannot be built
+            # a second time in that process.
+            MODELS[self.kind](self)
         torch.manual_seed(seed)
         config = self._config()
         init = "init" in self.flags
