@@ -6,17 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncckpt.format import trees
-from asyncckpt.format.manifest import STAGES
 from asyncckpt.format.stored_values import stored_values
 from asyncckpt.load.reader import Reader
 
 
 def are_split_apart(first: Reader, second: Reader) -> bool:
     """Whether one has stages, and the other has none or others."""
-    has_stages = (
-        r.manifest.homes or STAGES in r.manifest.requires for r in (first, second)
-    )
-    return any(has_stages) and _split(first) != _split(second)
+    has_stages = first.manifest.has_stages or second.manifest.has_stages
+    return has_stages and _split(first) != _split(second)
 
 
 def _split(reader: Reader) -> object:

@@ -92,6 +92,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def world_size(self) -> int:
         return len(self.indexes)
 
+    @property
+    def has_stages(self) -> bool:
+        """Whether the layers were divided among ranks, or among the parts of a list."""
+        return bool(self.homes) or STAGES in self.requires
+
 
 class ShardFile(Struct, frozen=True):
     name: str

@@ -112,7 +112,7 @@ class _Capture:
         for name, ((first, _), *others) in self._parts.items():
             if others:
                 first.parts = [replace(packed, type=cls) for packed, cls in others]
-            if others or job.has_parts:
+            if job.has_parts:
                 first.type = state.components[name].type
             state.values[name] = msgspec.json.encode(first)
         if job.has_parts:

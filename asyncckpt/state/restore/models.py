@@ -8,7 +8,6 @@ import torch
 
 from asyncckpt.errors import MismatchError
 from asyncckpt.format.dtypes import torch_dtype
-from asyncckpt.format.manifest import STAGES
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.state.restore.context import Context, Step
 from asyncckpt.strategies.layout import Param
@@ -44,8 +43,7 @@ def _plan_param(
         else:
             context.misfits[MISSING].append(f"{name} {list(param.shape)}")
     if len(found) > 1:
-        manifest = context.saved.manifest
-        has_stages = manifest.homes or STAGES in manifest.requires
+        has_stages = context.saved.manifest.has_stages
         if not (has_stages and plan_comparison(context, param, [*found.values()])):
             context.misfits[APART].append(" and ".join(found))
             return

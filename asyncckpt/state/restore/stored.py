@@ -212,7 +212,11 @@ class StoredState:
             return True
         if self._same_ranks:
             return name not in self._kept
-        return not any(t.kind in LAYER_KINDS for t in self._saved.manifest.tensors)
+        return not self._has_layers
+
+    @cached_property
+    def _has_layers(self) -> bool:
+        return any(t.kind in LAYER_KINDS for t in self._saved.manifest.tensors)
 
     def is_claimed(self, name: str) -> bool:
         """Whether any rank has a place for the tensor of this stored name."""
