@@ -39,7 +39,7 @@ from asyncckpt.format.names import LOCK, MANIFEST
 from asyncckpt.format.pieces import ReadItem
 from asyncckpt.format.renames import Renames
 from asyncckpt.load.plan import holders, plan_spans
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.save import commit, pipeline
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import RankListing

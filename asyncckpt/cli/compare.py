@@ -17,7 +17,7 @@ from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.load import stream
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.verify import Progress
 
 _ELEMENTS_AT_ONCE = 1 << 20  # Each is held several times over, in double precision.

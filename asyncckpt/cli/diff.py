@@ -30,7 +30,7 @@ from asyncckpt.cli.output import (
 )
 from asyncckpt.errors import UsageError, format_truncated
 from asyncckpt.load import choice
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 
 if TYPE_CHECKING:
     from asyncckpt.cli.compare import Difference

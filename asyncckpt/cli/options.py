@@ -11,7 +11,7 @@ import typer
 
 from asyncckpt.errors import CheckpointNotFoundError, UsageError
 from asyncckpt.load import choice
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.storage import Location, Storage
 
 PathArgument = Annotated[

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncckpt.format import trees
 from asyncckpt.format.stored_values import stored_values
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 
 
 def are_split_apart(first: Reader, second: Reader) -> bool:

@@ -23,7 +23,7 @@ from asyncckpt.errors import (
     format_truncated,
 )
 from asyncckpt.load import choice
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.verify import ValueCheck
 from asyncckpt.load.verify import verify as verify_bytes
 from asyncckpt.log import size_text

@@ -15,7 +15,7 @@ from asyncckpt.format.dtypes import ITEMSIZE, carrier, is_float, torch_dtype
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Box, Region, whole
 from asyncckpt.load import stream
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 
 
 class Elements:

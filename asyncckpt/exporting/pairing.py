@@ -17,7 +17,7 @@ from asyncckpt.format.dtypes import is_float
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Shape, whole
 from asyncckpt.load import stream
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 
 _SAMPLE = 512  # elements
 _FEWEST = 16  # With fewer, two tensors may be alike by chance.

@@ -21,7 +21,7 @@ from asyncckpt.exporting.plan import (
 )
 from asyncckpt.format.dtypes import is_float
 from asyncckpt.load.checkpoint import Checkpoint, open_checkpoint, reader_of
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.verify import Progress
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage

@@ -30,6 +30,16 @@ _REUSED_BYTES = 256  # A value with less JSON is encoded anew wherever it appear
 TensorSink = Callable[[Any, tuple[object, ...]], int]
 _T = TypeVar("_T")
 
+
+class TensorRef:
+    """Stands for a tensor that is stored already. It is encoded as a tensor is."""
+
+    __slots__ = ()
+    dtype: str
+    shape: tuple[int, ...]
+    used_as: str | None
+
+
 _codecs: dict[type, Codec] = {}
 _codec_types: dict[str, type] = {}
 
@@ -221,6 +231,8 @@ class _Encoder:
 
     def _bulk(self, value: Any, path: tuple[object, ...], depth: int) -> list[Any]:
         """The node for a tensor or a large array, whose bytes go to a shard."""
+        if self._sink and isinstance(value, TensorRef):
+            return [{"$": "tensor", "v": self._sink(value, path)}]
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         if torch and isinstance(value, torch.Tensor):
             if self._sink:

@@ -16,7 +16,7 @@ from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.errors import UnsupportedStateError, format_truncated
 from asyncckpt.format import values
 from asyncckpt.load.checkpoint import Checkpoint
-from asyncckpt.load.reader import Reader, fetch_attachments
+from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.log import logger
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave

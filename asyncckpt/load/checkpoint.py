@@ -19,7 +19,7 @@ from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.renames import split_rank
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.load import choice
-from asyncckpt.load.reader import Reader, require_memory
+from asyncckpt.load.sources.ours import Reader, require_memory
 from asyncckpt.load.verify import verify
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage

@@ -26,7 +26,7 @@ from asyncckpt.errors import (
 from asyncckpt.load import choice
 from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
 from asyncckpt.load.choice import LoadRequest
-from asyncckpt.load.reader import Reader, fetch_attachments
+from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.load.transfer import StagedLoad, free_address_space
 from asyncckpt.log import logger
 from asyncckpt.staging.buffers import pool

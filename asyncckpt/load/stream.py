@@ -14,7 +14,7 @@ from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Region, whole
 from asyncckpt.load import transfer
 from asyncckpt.load.plan import fit_window
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.staging.buffers import pool
 
 SMALLEST_WINDOW = 64 << 20

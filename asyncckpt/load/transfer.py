@@ -18,7 +18,7 @@ from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.format.shards import page_ceiling
 from asyncckpt.load.plan import Span, fit_window
-from asyncckpt.load.reader import Reader, require_memory
+from asyncckpt.load.sources.ours import Reader, require_memory
 from asyncckpt.staging import host_memory, pinning
 from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.threads import in_parallel

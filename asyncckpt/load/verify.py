@@ -17,7 +17,7 @@ from asyncckpt.format.manifest import Attachment, Manifest, ShardFile, stored_pi
 from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.format.regions import whole
 from asyncckpt.load.plan import holders, pieces_of
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.staging.buffers import pool
 from asyncckpt.threads import in_parallel
 

@@ -16,7 +16,7 @@ from asyncckpt.format.best import Best
 from asyncckpt.format.renames import Renames
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.task import SaveOptions
 from asyncckpt.storage import Location

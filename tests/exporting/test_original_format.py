@@ -18,7 +18,7 @@ from asyncckpt.format import hashes
 from asyncckpt.format.conversion import Weight, shape_of
 from asyncckpt.format.regions import whole
 from asyncckpt.load import stream
-from asyncckpt.load.reader import Reader
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.state.describe_trace import traced
 from tests.exporting.helpers import (
     assert_same_files,
