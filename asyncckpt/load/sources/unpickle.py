@@ -1,0 +1,331 @@
+"""Reads a pickle without importing anything that it names, or calling it.
+
+``pickle.Unpickler`` with a ``find_class`` of ours would run no code either, but a few
+bytes could still end the process: it allocates whatever length or memo index it is
+given, hashes keys of any depth, and consults the registry of extensions.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from itertools import repeat
+from typing import Any
+
+from asyncckpt.errors import DamagedCheckpointError, NewerFormatError
+from asyncckpt.load.sources.pickle_limits import Budget
+from asyncckpt.load.sources.pickle_objects import Objects
+from asyncckpt.load.sources.pickle_tensors import FindStorage
+from asyncckpt.load.sources.records import Record
+
+__all__ = ["CutPickleError", "Record", "unpickle", "unpickle_at"]
+
+_PROTOCOL = 5
+_OPCODES_PER_CHECK = 1024
+_INT_BYTES = 1024  # Python refuses to print a number that is much longer.
+_uint32, _int32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
+_double = struct.Struct(">d").unpack_from
+
+
+class CutPickleError(DamagedCheckpointError):
+    """The bytes ended before the pickle did."""
+
+
+def unpickle(data: bytes, what: str, find: FindStorage | None = None) -> Any:
+    """Return the value in ``data``, with a ``Record`` for each object of a class.
+
+    Without its records, it is a tree within our limits. So is all that a record holds.
+    """
+    return unpickle_at(data, 0, what, find)[0]
+
+
+def unpickle_at(
+    data: bytes, at: int, what: str, find: FindStorage | None = None
+) -> tuple[Any, int]:
+    """Return the value of the pickle that starts at ``at``, and where it ends."""
+    machine = _Machine(data, at, what, find)
+    try:
+        value = machine.run()
+    except (IndexError, OverflowError, TypeError, ValueError, struct.error) as error:
+        if machine.at >= len(data):
+            raise CutPickleError(f"{what} has a pickle that is cut short") from None
+        reason = (
+            "it uses a value that is absent" if type(error) is IndexError else error
+        )
+        raise DamagedCheckpointError(
+            f"{what} has a malformed pickle, near byte {machine.at}: {reason!s:.100}"
+        ) from None
+    machine.budget.check_expanded([value, *machine.objects.hidden()])
+    return value, machine.at
+
+
+class _Machine:
+    """Pickle's stack machine. A mark starts a new stack, and sets the old one aside."""
+
+    def __init__(
+        self, data: bytes, at: int, what: str, find: FindStorage | None
+    ) -> None:
+        self.data, self.at = data, at
+        self.budget = Budget(len(data), what)
+        self.memo: list[Any] = []
+        self.outer: list[list[Any]] = []
+        self.objects = Objects(self.budget, self.memo, find)
+
+    def run(self) -> Any:
+        """Run the frequent opcodes in line, by number and most frequent first.
+
+        A slice past the end is short, but reading the next opcode then fails.
+        """
+        data, at, memo, outer = self.data, self.at, self.memo, self.outer
+        budget, objects = self.budget, self.objects
+        stack: list[Any] = []
+        made = 0  # containers, without the tuples that only carry a call's arguments
+        try:
+            while True:
+                for _ in repeat(None, _OPCODES_PER_CHECK):
+                    code = data[at]
+                    at += 1
+                    if code == 0x94:  # MEMOIZE
+                        memo.append(stack[-1])
+                    elif code == 0x68:  # BINGET
+                        at += 1
+                        stack.append(memo[data[at - 1]])
+                    elif code == 0x4B:  # BININT1
+                        at += 1
+                        stack.append(data[at - 1])
+                    elif code == 0x6A:  # LONG_BINGET
+                        at += 4
+                        stack.append(memo[_uint32(data, at - 4)[0]])
+                    elif code == 0x71:  # BINPUT
+                        at += 1
+                        self._put(data[at - 1], stack[-1])
+                    elif code == 0x72:  # LONG_BINPUT
+                        at += 4
+                        self._put(_uint32(data, at - 4)[0], stack[-1])
+                    elif code == 0x28:  # MARK
+                        outer.append(stack)
+                        budget.items += len(stack)
+                        stack = []
+                    elif code == 0x52:  # REDUCE
+                        top = stack.pop()
+                        stack[-1] = objects.call(stack[-1], top)
+                    elif code == 0x85:  # TUPLE1
+                        stack[-1] = (stack[-1],)
+                        made += 1
+                    elif code == 0x29:  # EMPTY_TUPLE
+                        stack.append(())
+                    elif code == 0x86:  # TUPLE2
+                        top = stack.pop()
+                        stack[-1] = (stack[-1], top)
+                        made += 1
+                    elif code == 0x7D:  # EMPTY_DICT
+                        stack.append({})
+                        made += 1
+                    elif code == 0x75:  # SETITEMS
+                        top, stack = stack, outer.pop()
+                        budget.items -= len(stack)
+                        objects.update(stack[-1], top)
+                    elif code == 0x81:  # NEWOBJ
+                        top = stack.pop()
+                        stack[-1] = objects.instance(stack[-1], top)
+                    elif code == 0x62:  # BUILD
+                        top = stack.pop()
+                        stack[-1] = objects.build(stack[-1], top)
+                    elif code == 0x4D:  # BININT2
+                        at += 2
+                        stack.append(data[at - 2] | data[at - 1] << 8)
+                    elif code == 0x4A:  # BININT
+                        at += 4
+                        stack.append(_int32(data, at - 4)[0])
+                    elif code == 0x8C:  # SHORT_BINUNICODE
+                        start = at + 1
+                        at = start + data[at]
+                        stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+                    elif code == 0x58:  # BINUNICODE
+                        start = at = at + 4
+                        at += _uint32(data, at - 4)[0]
+                        stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+                    elif code == 0x4E:  # NONE
+                        stack.append(None)
+                    elif code == 0x89:  # NEWFALSE
+                        stack.append(False)
+                    elif code == 0x74:  # TUPLE
+                        top, stack = stack, outer.pop()
+                        budget.items += len(top) - len(stack)
+                        stack.append(tuple(top))
+                        made += 1
+                    elif code == 0x51:  # BINPERSID
+                        stack[-1] = objects.persistent(stack[-1])
+                    elif code == 0x47:  # BINFLOAT
+                        at += 8
+                        stack.append(_double(data, at - 8)[0])
+                    elif code == 0x2E:  # STOP
+                        if outer or len(stack) != 1:
+                            at -= 1
+                            raise ValueError("it stops before its value is whole")
+                        return stack[0]
+                    else:
+                        self.at = at
+                        try:
+                            stack = self._rare(data[at - 1 : at], stack)
+                        finally:
+                            at = self.at
+                # What is built includes the arguments of calls and the marks.
+                budget.check(
+                    (made + len(outer) + len(objects.records)) // 4,
+                    max(len(stack), len(memo) // 2),
+                )
+        finally:
+            self.at = at
+
+    def _put(self, index: int, value: Any) -> None:
+        memo = self.memo
+        if index == len(memo):
+            memo.append(value)
+        elif 0 <= index < len(memo):
+            memo[index] = value
+        elif index == 1:  # Python 2 counted from 1.
+            memo += Record("nothing"), value
+        else:
+            raise ValueError("it numbers its values out of order")
+
+    def _rare(self, code: bytes, stack: list[Any]) -> list[Any]:
+        """Run any other opcode, and return the stack to go on with."""
+        objects = self.objects
+        match code:
+            case pickle.GLOBAL:
+                stack.append(objects.named(self._line(), self._line()))
+            case pickle.PROTO:
+                if (protocol := self._number(1)) > _PROTOCOL:
+                    raise NewerFormatError(
+                        f"{self.budget.what} uses pickle protocol {protocol}, and this "
+                        f"version reads up to {_PROTOCOL}. Upgrade asyncckpt."
+                    )
+            case pickle.NEWTRUE:
+                stack.append(True)
+            case pickle.EMPTY_LIST:
+                stack.append(self._counted([]))
+            case pickle.APPEND:
+                objects.extend(stack[-2], [stack.pop()])
+            case pickle.SETITEM:
+                objects.update(stack[-3], [stack.pop(-2), stack.pop()])
+            case pickle.TUPLE3:
+                stack[-3:] = [self._counted((stack[-3], stack[-2], stack[-1]))]
+            case pickle.STACK_GLOBAL:
+                stack[-2:] = [objects.named(stack[-2], stack[-1])]
+            case pickle.FRAME:
+                self._number(8)
+            case pickle.EMPTY_SET:
+                stack.append(self._counted(set()))
+            case pickle.NEWOBJ_EX:
+                cls, args, keywords = stack.pop(-3), stack.pop(-2), stack.pop()
+                stack.append(objects.instance(cls, (args, keywords)))
+            case pickle.POP if stack:
+                stack.pop()
+            case pickle.DUP:
+                stack.append(stack[-1])
+            case pickle.PUT:
+                self._put(int(self._line()), stack[-1])
+            case pickle.GET:
+                if (index := int(self._line())) < 0:
+                    raise IndexError
+                stack.append(self.memo[index])
+            case pickle.PERSID:
+                stack.append(objects.persistent(self._line()))
+            case pickle.EXT1 | pickle.EXT2 | pickle.EXT4:
+                number = self._number(1 << code[0] - pickle.EXT1[0])
+                stack.append(objects.named("copyreg", f"extension_{number}"))
+            case _ if code in _END_A_MARK:
+                items, stack = stack, self.outer.pop()
+                self.budget.items -= len(stack)
+                self._since_mark(code, items, stack)
+            case _:
+                stack.append(self._constant(code))
+        return stack
+
+    def _since_mark(self, code: bytes, items: list[Any], stack: list[Any]) -> None:
+        objects = self.objects
+        match code:
+            case pickle.APPENDS:
+                objects.extend(stack[-1], items)
+            case pickle.ADDITEMS:
+                objects.add(stack[-1], items)
+            case pickle.FROZENSET:
+                stack.append(self._counted(frozenset(objects.add(set(), items))))
+            case pickle.LIST:
+                stack.append(self._counted([]))
+                objects.extend(stack[-1], items)
+            case pickle.DICT:
+                stack.append(self._counted({}))
+                objects.update(stack[-1], items)
+            case pickle.INST | pickle.OBJ:
+                if code == pickle.INST:
+                    items.insert(0, objects.named(self._line(), self._line()))
+                self.budget.items += len(items)
+                stack.append(objects.instance(items[0], tuple(items[1:])))
+
+    def _constant(self, code: bytes) -> Any:
+        match code:
+            case pickle.LONG1 | pickle.LONG4:
+                digits = self._sized(1 if code == pickle.LONG1 else 4)
+                if len(digits) > _INT_BYTES:
+                    raise ValueError(f"it has a number of over {_INT_BYTES} bytes")
+                return int.from_bytes(digits, "little", signed=True)
+            case pickle.SHORT_BINBYTES:
+                return self._sized(1)
+            case pickle.BINBYTES:
+                return self._sized(4)
+            case pickle.BINBYTES8:
+                return self._sized(8)
+            case pickle.BYTEARRAY8:
+                return bytearray(self._sized(8))
+            case pickle.BINUNICODE8:
+                return self._sized(8).decode("utf-8", "surrogatepass")
+            case (
+                pickle.SHORT_BINSTRING | pickle.BINSTRING
+            ):  # as torch.load decodes them
+                return self._sized(4 if code == pickle.BINSTRING else 1).decode()
+            case pickle.UNICODE:
+                return self._line("raw-unicode-escape")
+            case pickle.FLOAT:
+                return float(self._line())
+            case pickle.INT | pickle.LONG:
+                if len(text := self._line().removesuffix("L")) > 2 * _INT_BYTES:
+                    raise ValueError(f"it has a number of over {_INT_BYTES} bytes")
+                return text == "01" if text in ("00", "01") else int(text)
+        self.at -= 1
+        raise ValueError(f"it has the unknown opcode {code[0]:#04x}")
+
+    def _counted(self, container: Any) -> Any:
+        self.budget.containers += 1
+        return container
+
+    def _take(self, length: int) -> bytes:
+        self.at += length
+        if self.at > len(self.data):
+            raise IndexError
+        return self.data[self.at - length : self.at]
+
+    def _number(self, length: int) -> int:
+        return int.from_bytes(self._take(length), "little")
+
+    def _sized(self, length: int) -> bytes:
+        return self._take(self._number(length))
+
+    def _line(self, encoding: str = "utf-8") -> str:
+        end = self.data.find(b"\n", self.at)
+        length = len(self.data) if end < 0 else end - self.at
+        return self._take(length + 1)[:-1].decode(encoding)
+
+
+_END_A_MARK = {
+    pickle.ADDITEMS,
+    pickle.APPENDS,
+    pickle.DICT,
+    pickle.FROZENSET,
+    pickle.INST,
+    pickle.LIST,
+    pickle.OBJ,
+    pickle.POP,  # with nothing after the mark
+    pickle.POP_MARK,
+}
