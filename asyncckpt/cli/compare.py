@@ -17,7 +17,7 @@ from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.load import stream
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.verify import Progress
 
 _ELEMENTS_AT_ONCE = 1 << 20  # Each is held several times over, in double precision.
@@ -38,8 +38,8 @@ class Difference:
 
 
 def compare(
-    first: Reader,
-    second: Reader,
+    first: CheckpointSource,
+    second: CheckpointSource,
     is_selected: Callable[[str], bool],
     progress: Progress | None,
 ) -> tuple[int, list[Difference]]:
@@ -69,7 +69,7 @@ def compare(
 
 
 def _side_by_side(
-    first: Reader, second: Reader
+    first: CheckpointSource, second: CheckpointSource
 ) -> Iterator[tuple[_Key, TensorInfo | None, TensorInfo | None]]:
     """Yield the shared tensors of both, then those that each rank stored for itself."""
     ones, others = first.saved.tensors, second.saved.tensors
@@ -90,7 +90,7 @@ def _side_by_side(
                 yield (name, rank), one, other
 
 
-def _stored_by(reader: Reader, rank: int) -> dict[str, TensorInfo]:
+def _stored_by(reader: CheckpointSource, rank: int) -> dict[str, TensorInfo]:
     """Return the copies that ``rank`` stored apart, alone or first in a group."""
     if rank >= reader.manifest.world_size:
         return {}
@@ -98,7 +98,7 @@ def _stored_by(reader: Reader, rank: int) -> dict[str, TensorInfo]:
     return {name: t for name, t in own if reader.saved.holders(t)[0] == rank}
 
 
-def _have_same_ranks(first: Reader, second: Reader) -> bool:
+def _have_same_ranks(first: CheckpointSource, second: CheckpointSource) -> bool:
     return first.manifest.world_size == second.manifest.world_size
 
 
@@ -106,8 +106,8 @@ def _unlike(
     name: str,
     one: TensorInfo | None,
     other: TensorInfo | None,
-    first: Reader,
-    second: Reader,
+    first: CheckpointSource,
+    second: CheckpointSource,
 ) -> Difference | None:
     """Return why the two tensors cannot be compared element by element, if so."""
     if one is None or other is None:
@@ -140,7 +140,7 @@ def _one_sided(name: str, *, is_added: bool) -> Difference:
 
 
 def _compare_state(
-    name: str, first: Reader, second: Reader, is_resplit: bool
+    name: str, first: CheckpointSource, second: CheckpointSource, is_resplit: bool
 ) -> Difference | None:
     """Compare an object's values on each rank, or across world sizes on rank 0."""
     components = [reader.manifest.components.get(name) for reader in (first, second)]
@@ -160,7 +160,7 @@ def _compare_state(
     return None
 
 
-def _values(reader: Reader, name: str, rank: int) -> dict[str, Any]:
+def _values(reader: CheckpointSource, name: str, rank: int) -> dict[str, Any]:
     with reader.naming_damage():
         packed = reader.index(rank).values.get(name, b"{}")
         return {k: bytes(v) for k, v in values.parse(packed, dict[str, Raw]).items()}
@@ -209,8 +209,8 @@ def _wide(part: Tensor) -> Tensor:
 
 
 def _tally(
-    first: Reader,
-    second: Reader,
+    first: CheckpointSource,
+    second: CheckpointSource,
     pairs: list[tuple[TensorInfo, TensorInfo]],
     progress: Progress | None,
 ) -> list[_Tally]:

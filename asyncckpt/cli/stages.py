@@ -7,16 +7,16 @@ from typing import Any
 
 from asyncckpt.format import trees
 from asyncckpt.format.stored_values import stored_values
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 
 
-def are_split_apart(first: Reader, second: Reader) -> bool:
+def are_split_apart(first: CheckpointSource, second: CheckpointSource) -> bool:
     """Whether one has stages, and the other has none or others."""
     has_stages = first.manifest.has_stages or second.manifest.has_stages
     return has_stages and _split(first) != _split(second)
 
 
-def _split(reader: Reader) -> object:
+def _split(reader: CheckpointSource) -> object:
     """Return a value that is equal where the same ranks and parts held each tensor."""
     saved, homes = reader.saved, reader.saved.homes
     holders = {t.name: saved.holders(t) for t in reader.manifest.tensors}
@@ -29,7 +29,7 @@ def _split(reader: Reader) -> object:
     return reader.manifest.world_size, holders, parts
 
 
-def leaves(reader: Reader, name: str) -> set[tuple[trees.Path, str]]:
+def leaves(reader: CheckpointSource, name: str) -> set[tuple[trees.Path, str]]:
     """Return an object's Python values from all stages, as no split changes them."""
     with reader.naming_damage():
         parts = stored_values(reader.saved, name, reader.saved.homes)

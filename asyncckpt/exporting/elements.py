@@ -15,11 +15,11 @@ from asyncckpt.format.dtypes import ITEMSIZE, carrier, is_float, torch_dtype
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Box, Region, whole
 from asyncckpt.load import stream
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 
 
 class Elements:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: CheckpointSource) -> None:
         self._reader, self._window_bytes = reader, stream.window_for(reader.manifest)
         self.overflowed: dict[str, None] = {}  # the tensors whose cast made infinities
         self._wanted: list[tuple[TensorInfo, Region]] = []  # for the current window

@@ -17,13 +17,13 @@ from asyncckpt.format.dtypes import is_float
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Shape, whole
 from asyncckpt.load import stream
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 
 _SAMPLE = 512  # elements
 _FEWEST = 16  # With fewer, two tensors may be alike by chance.
 
 
-def check_pairing(reader: Reader, model: StoredModel) -> None:
+def check_pairing(reader: CheckpointSource, model: StoredModel) -> None:
     """Refuse if a shadow is unlike its own weight, and much like another."""
     if not model.averaged:
         return
@@ -62,7 +62,9 @@ def check_pairing(reader: Reader, model: StoredModel) -> None:
                     )
 
 
-def _samples(reader: Reader, tensors: dict[str, TensorInfo]) -> dict[str, Tensor]:
+def _samples(
+    reader: CheckpointSource, tensors: dict[str, TensorInfo]
+) -> dict[str, Tensor]:
     """Each tensor's first elements, scaled so that dot products are correlations."""
     wanted = [
         (tensor, whole(tensor.shape).between(0, min(prod(tensor.shape), _SAMPLE)))

@@ -21,7 +21,7 @@ from asyncckpt.exporting.plan import (
 )
 from asyncckpt.format.dtypes import is_float
 from asyncckpt.load.checkpoint import Checkpoint, open_checkpoint, reader_of
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.verify import Progress
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
@@ -160,7 +160,7 @@ def _remove(storage: Storage, old: list[str]) -> None:
 
 
 def _storage_at(
-    target: Location, reader: Reader, options: Mapping[str, Any] | None
+    target: Location, reader: CheckpointSource, options: Mapping[str, Any] | None
 ) -> Storage:
     source = reader.storage.location / reader.folder.name
     if f"{target}/".startswith(f"{source}/"):

@@ -9,7 +9,7 @@ from math import prod
 from typing import Annotated, TypeVar
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
 from asyncckpt.errors import (
@@ -40,7 +40,8 @@ VERSION = 1
 STAGES = "stages"  # rules over some ranks, tensors left to another rank, lists of parts
 PACKING = "packing"
 COMPOSITES = "composites"  # tensor subclasses and sparse tensors
-_FEATURES = frozenset((STAGES, PACKING, COMPOSITES))
+IMPORTED = "imported"  # another tool's state_dicts, which a load fits to the job
+_FEATURES = frozenset((STAGES, PACKING, COMPOSITES, IMPORTED))
 
 # Every version keeps this opening: the hash of all the bytes after it.
 _OPENING = b'{"asyncckpt":"'
@@ -97,6 +98,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """Whether the layers were divided among ranks, or among the parts of a list."""
         return bool(self.homes) or STAGES in self.requires
 
+    @property
+    def is_imported(self) -> bool:
+        """Whether another tool wrote it, or the checkpoint that it is a copy of."""
+        return IMPORTED in self.requires
+
 
 class ShardFile(Struct, frozen=True):
     name: str
@@ -122,6 +128,7 @@ class Index(Struct, frozen=True):
     frozen: list[str] = []  # of the float weights in `pieces`, those that do not train
     weights: list[str] = []  # of the buffers in `own`, those that are weights
     elsewhere: list[str] = []  # what it also held, and left to a rank with equal bytes
+    imported: Raw | UnsetType = UNSET  # in the first rank's, if the manifest says so
 
 
 class _Version(Struct):

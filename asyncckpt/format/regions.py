@@ -163,13 +163,17 @@ def intersect(one: Box, other: Box) -> Box | None:
 
 
 def overlap(
-    shape: Shape, stored: Region, live: Region, live_strides: Shape | None = None
+    shape: Shape,
+    stored: Region,
+    live: Region,
+    live_strides: Shape | None = None,
+    stored_strides: Shape | None = None,
 ) -> list[Move]:
     """The copies that carry every element which both regions hold, once each.
 
-    Both lie densely in memory, unless ``live`` is a full box with ``live_strides``.
+    Both lie densely in memory, unless one is a full box and has its strides given.
     """
-    if live_strides is None:
+    if live_strides is None and stored_strides is None:
         if stored.between(0, 0) == live.between(0, 0):
             return _flat_overlap(stored, 0, live, 0)
         whole_rows = stored.size[1:] == live.size[1:] == shape[1:]
@@ -179,8 +183,8 @@ def overlap(
             return _flat_overlap(
                 stored, stored.offset[0] * row, live, live.offset[0] * row
             )
-        live_strides = strides_of(live.size, live.order)
-    stored_strides = strides_of(stored.size, stored.order)
+    live_strides = live_strides or strides_of(live.size, live.order)
+    stored_strides = stored_strides or strides_of(stored.size, stored.order)
     # The live boxes in the stored packing, each with where it begins in live memory.
     live_boxes = [
         (box, index_in((live.offset, live.size), begins, live_strides) - live.start)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncckpt.errors import UsageError
 
 _OF_RANK = re.compile(r"(.*)@([0-9]{1,9})", re.DOTALL)
+_SAMPLES, _CANDIDATES = 32, 8
 
 
 class _Rule(NamedTuple):
@@ -69,3 +71,31 @@ class Renames:
             if rest[:1] in ("", ".", "/"):
                 return Renamed(new + rest if new else rest.removeprefix("."), rank)
         return None
+
+
+def suggest_rule(
+    saved: Sequence[str], live: Sequence[str]
+) -> tuple[str, str, int] | None:
+    """Return the two prefixes that match the most keys, and how many they match.
+
+    One that mends less than half of either side is more likely chance than a remedy.
+    """
+    by_last = defaultdict(list)
+    for key in live:
+        by_last[key.rpartition(".")[2]].append(key.split("."))
+    votes: Counter[tuple[str, str]] = Counter()
+    for key in saved[:: len(saved) // _SAMPLES + 1]:
+        for other in by_last[key.rpartition(".")[2]]:
+            theirs, ours = key.split("."), list(other)
+            while theirs and ours and theirs[-1] == ours[-1]:
+                del theirs[-1], ours[-1]
+            votes[".".join(theirs), ".".join(ours)] += 1
+    wanted, best = set(live), None
+    likeliest = sorted(votes, key=lambda rule: (-votes[rule], len("".join(rule))))
+    for old, new in likeliest[:_CANDIDATES]:
+        renamed = map(Renames.parse({old: new}).apply, saved)
+        count = sum(found.key in wanted for found in renamed if found)
+        is_remedy = old != new and 2 * count >= min(len(saved), len(live))
+        if is_remedy and (best is None or count > best[2]):
+            best = old, new, count
+    return best

@@ -16,6 +16,7 @@ from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.errors import UnsupportedStateError, format_truncated
 from asyncckpt.format import values
 from asyncckpt.load.checkpoint import Checkpoint
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.log import logger
 from asyncckpt.save.attachments import LateFiles, Listing
@@ -40,7 +41,7 @@ __all__ = [
 class SavedFiles:
     """A checkpoint in mid-load, before the vote, with the files that it carries."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: CheckpointSource) -> None:
         self._reader = reader
         self.step = reader.manifest.step
         self.components = list(reader.manifest.components)
@@ -51,7 +52,8 @@ class SavedFiles:
 
     def fetch(self, rank: int, folder: str) -> None:
         """Write the files into ``folder``, checked."""
-        fetch_attachments(self._reader, rank, folder)
+        if isinstance(self._reader, Reader):
+            fetch_attachments(self._reader, rank, folder)
 
 
 def is_storable(value: object) -> bool:

@@ -19,7 +19,8 @@ from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.renames import split_rank
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.load import choice
-from asyncckpt.load.sources.ours import Reader, require_memory
+from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.reopen import reopen
 from asyncckpt.load.verify import verify
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
@@ -65,7 +66,7 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """The whole tensor, checked, on the CPU. ``name@3`` is rank 3's own copy."""
-        from asyncckpt.load.transfer import read_whole
+        from asyncckpt.load.transfer import read_whole, require_memory
 
         with self._reader.naming_damage():
             tensor = self._find(name)
@@ -105,13 +106,13 @@ class Checkpoint:
         return {name: value for name, value in vars(self).items() if name != "_reader"}
 
     @cached_property
-    def _reader(self) -> Reader:
+    def _reader(self) -> CheckpointSource:
         return reader_of(self)
 
 
-def reader_of(checkpoint: Checkpoint) -> Reader:
+def reader_of(checkpoint: Checkpoint) -> CheckpointSource:
     origin = checkpoint._origin
-    return Reader.open(origin.storage, origin.folder, origin.saved_as)
+    return reopen(origin.storage, origin.folder, origin.saved_as)
 
 
 def checkpoint_of(storage: Storage, commit: Commit) -> Checkpoint:
@@ -157,8 +158,11 @@ def open_checkpoint(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """The checkpoint at ``path``, or the run's newest, or that of ``step``."""
+    """The checkpoint at ``path``, or the run's newest, or that of ``step``.
+
+    It may be another tool's.
+    """
     storage = Storage(Location.parse(path), storage_options)
-    if step is None:
-        return checkpoint_of(storage, next(choice.newest(storage)))
-    return checkpoint_of(storage, choice.of_step(storage, whole_number(step, "step")))
+    step = None if step is None else whole_number(step, "step")
+    source = choice.open_source(storage, step)
+    return checkpoint_of(source.storage, Commit(source.folder, source.manifest))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,8 +13,12 @@ from asyncckpt.errors import (
 from asyncckpt.format.best import Best, ranked
 from asyncckpt.format.renames import Renames
 from asyncckpt.format.values import decode_metadata
+from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.foreign import ForeignSource
+from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.recognise import foreign_names, open_file, open_foreign
 from asyncckpt.log import logger
-from asyncckpt.storage import Entry, Location, Storage
+from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import (
     Commit,
     all_commits,
@@ -23,11 +26,7 @@ from asyncckpt.storage.catalog import (
     newest_first,
 )
 
-# The names that accelerate, its examples, Trainer and DeepSpeed give to checkpoints.
-_OTHER_TOOLS = re.compile(
-    r"(checkpoint[-_]|step_|epoch_|global_step)\d+"
-    r"|random_states_0\.pkl|trainer_state\.json"
-)
+_OUR_FOLDER = "async-checkpoints"
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class LoadRequest:
 
 def candidates(
     storage: Storage, request: LoadRequest, lineage: str | None, damaged: dict[str, str]
-) -> Iterator[Commit]:
+) -> Iterator[Commit | ForeignSource]:
     """Yield the checkpoints to try. ``damaged`` says why earlier ones failed."""
     if request.best:
         yield best_of(storage, request.best, lineage)
@@ -66,7 +65,13 @@ def candidates(
         yield of_step(storage, request.step)
         return
     newest_lineage = None
-    for commit in newest(storage, may_be_new=request.is_own_run):
+    commits = (
+        newest(storage, may_be_new=True) if request.is_own_run else _anyones(storage)
+    )
+    for commit in commits:
+        if isinstance(commit, ForeignSource):
+            yield commit
+            return
         newest_lineage = newest_lineage or commit.lineage
         if commit.lineage not in (None, newest_lineage):
             # Taking it would resume another job, and then prune that job's saves.
@@ -79,11 +84,43 @@ def candidates(
         yield commit
 
 
-def summary(commit: Commit) -> tuple[str, str, str]:
-    """Return its folder, the name that it was saved under, and any damage."""
+def summary(commit: Commit | ForeignSource, storage: Storage) -> tuple[str, str, str]:
+    """Return its folder in ``storage``, the name it was saved under, and any damage."""
+    if isinstance(commit, ForeignSource):
+        path = (commit.storage.location / commit.folder.name).path
+        name = path.removeprefix(storage.location.path).lstrip("/")
+        return name, commit.manifest.folder, ""
     if isinstance(commit.found, DamagedCheckpointError):
         return commit.folder.name, "", str(commit.found)
     return commit.folder.name, commit.manifest.folder, ""
+
+
+def open_source(storage: Storage, step: int | None) -> CheckpointSource:
+    """Open the newest checkpoint, or that of ``step``, whoever wrote it."""
+    found = next(_anyones(storage, step))
+    if isinstance(found, ForeignSource):
+        return found
+    return Reader(storage, found.folder, found.manifest)
+
+
+def _anyones(
+    storage: Storage, step: int | None = None
+) -> Iterator[Commit | ForeignSource]:
+    """Yield our commits, newest first. Only if there is none, another tool's."""
+    if file := open_file(storage, step):
+        yield file
+        return
+    commits = newest_first(storage)
+    if first := next(commits, None):
+        yield from (first,) if step is None else (of_step(storage, step),)
+        yield from commits if step is None else ()
+        return
+    # The job has moved on to a run of ours, so the other tool's checkpoints are stale.
+    runs = (storage.at(storage.location / name) for name in _our_runs(storage))
+    is_stale = any(next(newest_first(run), None) for run in runs)
+    if is_stale or not (source := open_foreign(storage, step)):
+        raise none_in(storage)
+    yield source
 
 
 def newest(storage: Storage, *, may_be_new: bool = False) -> Iterator[Commit]:
@@ -94,7 +131,7 @@ def newest(storage: Storage, *, may_be_new: bool = False) -> Iterator[Commit]:
         yield from commits
     elif not may_be_new:
         raise none_in(storage)
-    elif hint := _other_tools_hint(storage.list()):
+    elif hint := _other_tools_hint(storage):
         logger.warning("Nothing was loaded from %s.%s", storage.location, hint)
 
 
@@ -152,21 +189,27 @@ def none_in(storage: Storage) -> CheckpointNotFoundError:
         f"{storage.location} holds no committed checkpoint. Give the path of a run, "
         "or of one step-... folder in it."
     )
-    entries = storage.list()
-    for entry in entries:
-        if entry.is_folder and entry.name.endswith("async-checkpoints"):
-            text += f" Did you mean {storage.location / entry.name}?"
+    for name in _our_runs(storage):
+        text += f" Did you mean {storage.location / name}?"
     if storage.location.name.isdecimal():
         text += " If you meant a step, pass it as an int."
-    return CheckpointNotFoundError(text + _other_tools_hint(entries))
+    return CheckpointNotFoundError(text + _other_tools_hint(storage))
 
 
-def _other_tools_hint(entries: list[Entry]) -> str:
-    names = [entry.name for entry in entries if _OTHER_TOOLS.fullmatch(entry.name)]
-    if not names:
+def _our_runs(storage: Storage) -> list[str]:
+    folders = (entry.name for entry in storage.list() if entry.is_folder)
+    return [name for name in folders if name.endswith(_OUR_FOLDER)]
+
+
+def _other_tools_hint(storage: Storage) -> str:
+    if not (names := foreign_names(storage)):
         return ""
+    if names == [""]:
+        return (
+            " It is another tool's checkpoint. To go on from there, give the run a "
+            "folder of its own, and pass this path to load."
+        )
     return (
         f" It holds {format_truncated(names, 3)}, which another tool seems to have "
-        "saved. Only that tool can load it: docs/migration.md shows how to move a job "
-        "over."
+        "saved. To go on from there, pass the path of one to load."
     )

@@ -26,7 +26,12 @@ from asyncckpt.errors import (
 from asyncckpt.load import choice
 from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
 from asyncckpt.load.choice import LoadRequest
+from asyncckpt.load.fitting import ImportedRestoration
+from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.crcs import PartialCrcs, join_crcs, unchecked_notes
+from asyncckpt.load.sources.foreign import FOREIGN, ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
+from asyncckpt.load.sources.reopen import reopen
 from asyncckpt.load.transfer import StagedLoad, free_address_space
 from asyncckpt.log import logger
 from asyncckpt.staging.buffers import pool
@@ -57,7 +62,7 @@ class LoadContext:
     timeouts: Timeouts
     partial_loads: PartialLoads
     run_hooks: bool
-    take_files: Callable[[Reader], None] | None  # an integration's, in place of hooks
+    take_files: Callable[[CheckpointSource], None] | None  # an integration's hook
     # The load fills in these two, even if it fails or finds nothing.
     damaged: dict[str, str] = field(default_factory=dict)  # the reason, by folder
     seen: KnownFolders | None = None  # on rank 0, if it loads from its own run
@@ -77,7 +82,7 @@ class Loaded:
 class _Checked:
     """A checkpoint that this rank has read and checked, and can now apply."""
 
-    reader: Reader
+    reader: CheckpointSource
     checkpoint: Checkpoint
     restoration: Restoration
     staged: StagedLoad
@@ -91,7 +96,9 @@ class _Attempt:
     context: LoadContext
     job: Job
     folder: Folder
-    commit: Commit | None  # on rank 0, which has read the manifest already
+    commit: (
+        Commit | ForeignSource | None
+    )  # on rank 0, which has read the manifest already
     damage: str = ""
 
     @contextmanager
@@ -112,7 +119,9 @@ class _Attempt:
 
 class _Vote(Struct):
     damage: str
-    claims: Claims | None
+    claims: Claims | None = None
+    crcs: PartialCrcs | None = None
+    notes: list[str] = []
 
 
 def load(context: LoadContext) -> Loaded | None:
@@ -137,7 +146,9 @@ def load(context: LoadContext) -> Loaded | None:
                 if peers.rank == 0:
                     with rendezvous.heartbeat():
                         commit = next(commits, None)
-                picked = rendezvous.broadcast(commit and choice.summary(commit))
+                picked = rendezvous.broadcast(
+                    commit and choice.summary(commit, context.storage)
+                )
                 if not picked:
                     break
                 name, saved_as, damage = picked
@@ -151,7 +162,7 @@ def load(context: LoadContext) -> Loaded | None:
                         return _apply(context, rendezvous, checked)  # 9 and 10.
 
             damaged[name] = damage
-            if not (request.falls_back and name):
+            if not (request.falls_back and name) or saved_as.startswith(FOREIGN):
                 raise DamagedCheckpointError(damage)
             if peers.rank == 0:
                 logger.warning("%s Trying the one before it.", damage)
@@ -180,15 +191,17 @@ def _check(
     request, storage, claims = context.request, context.storage, None
     with rendezvous.heartbeat(), attempt.noting_damage():
         # 3. Read the manifest, and find the tensors that this rank has a place for.
-        if commit:
+        reader: CheckpointSource
+        if isinstance(commit, Commit):
             reader = Reader(storage, folder, commit.manifest)
         else:
-            reader = Reader.open(storage, folder, saved_as)
+            reader = commit or reopen(storage, folder, saved_as)
         manifest = reader.manifest
         checkpoint = checkpoint_of(storage, Commit(folder, manifest))
         with reader.naming_damage():
             free_address_space(manifest.nbytes)
-            restoration = Restoration(
+            fit = ImportedRestoration if manifest.is_imported else Restoration
+            restoration = fit(
                 job, reader.saved, request.only, request.strict, request.renames
             )
             claims = restoration.claims
@@ -211,14 +224,20 @@ def _check(
         hook_files = _fetch_files(context, reader, restoration.notes, cleanup)
 
         # 7. Decode the Python values, which may still show a mismatch.
-        if commit and manifest.finite is False:
+        if isinstance(commit, Commit) and manifest.finite is False:
             note = choice.non_finite_note(storage, commit, context.run)
             restoration.notes.insert(0, note)
         restoration.prepare()
         checked = _Checked(reader, checkpoint, restoration, staged, hook_files)
 
-    # 8. Vote. Damage on any rank rules the checkpoint out on all.
-    return checked, rendezvous.gather_and_decide(attempt.damage, _first)
+    # 8. Vote. Damage on any rank rules the checkpoint out on all, and so does a CRC
+    # that fails once the ranks' parts of it are put together.
+    votes = rendezvous.gather(_Vote(attempt.damage, crcs=reader.partial_crcs()), _Vote)
+    verdict = rendezvous.decide(
+        _verdict(attempt, reader, votes) if votes else None, _Vote
+    )
+    restoration.notes.extend(verdict.notes)
+    return checked, verdict.damage
 
 
 def _apply(context: LoadContext, rendezvous: Rendezvous, checked: _Checked) -> Loaded:
@@ -246,13 +265,13 @@ def _apply(context: LoadContext, rendezvous: Rendezvous, checked: _Checked) -> L
     checkpoint = replace(checked.checkpoint, notes=(*passed_over, *notes))
     buffers = (tensor.name for tensor in manifest.tensors if tensor.kind == "buffer")
     per_rank = frozenset((*buffers, *manifest.unequal))
-    return Loaded(
-        checkpoint, manifest.lineage, restoration.is_full, notes, nbytes, per_rank
-    )
+    # Another tool's checkpoint has no lineage to go on with.
+    is_full = restoration.is_full and isinstance(checked.reader, Reader)
+    return Loaded(checkpoint, manifest.lineage, is_full, notes, nbytes, per_rank)
 
 
 def _fetch_files(
-    context: LoadContext, reader: Reader, notes: list[str], cleanup: ExitStack
+    context: LoadContext, reader: CheckpointSource, notes: list[str], cleanup: ExitStack
 ) -> str | None:
     """Fetch the files that save hooks wrote. Return their folder if hooks need it."""
     files, is_whole = reader.manifest.attachments, not context.request.only
@@ -260,9 +279,12 @@ def _fetch_files(
     if context.take_files:
         context.take_files(reader)
     elif is_whole and has_hooks and files is not None:
+        assert isinstance(reader, Reader)
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="asyncckpt-"))
         fetch_attachments(reader, context.peers.rank, folder)
         return folder
+    elif is_whole and has_hooks and reader.manifest.is_imported:
+        notes.append("The load hooks did not run, since another tool saved this.")
     elif is_whole and has_hooks:
         notes.append("The load hooks did not run, since no save hook had.")
     elif is_whole and files:
@@ -275,8 +297,17 @@ def _fetch_files(
 
 def _joined(votes: list[_Vote]) -> _Vote:
     if damage := _first([vote.damage for vote in votes]):
-        return _Vote(damage, None)
+        return _Vote(damage)
     return _Vote("", join_claims([vote.claims for vote in votes if vote.claims]))
+
+
+def _verdict(attempt: _Attempt, reader: CheckpointSource, votes: list[_Vote]) -> _Vote:
+    if damage := _first([vote.damage for vote in votes]):
+        return _Vote(damage)
+    with attempt.noting_damage(), reader.naming_damage():
+        unchecked = join_crcs(vote.crcs for vote in votes if vote.crcs)
+        return _Vote("", notes=unchecked_notes(unchecked))
+    return _Vote(attempt.damage)
 
 
 def _first(votes: list[str]) -> str:

@@ -15,6 +15,7 @@ from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import Manifest, Saved, ShardFile, Stored, stored_pieces
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Move, Region, Shape, overlap
+from asyncckpt.load.sources.files import Blob
 from asyncckpt.staging import host_memory
 
 
@@ -29,9 +30,9 @@ class ReadCopy(Struct, frozen=True):
 
 @dataclass
 class Span:
-    """Whole hash blocks of one file, and the copies that they serve."""
+    """Whole blocks of one file or zip member, and the copies that they serve."""
 
-    file: ShardFile
+    file: ShardFile | Blob
     start: int
     stop: int
     copies: list[ReadCopy]
@@ -74,7 +75,7 @@ def plan_spans(
     by_file = defaultdict(list)
     for item, ranks in zip(items, held_by, strict=True):
         tensor, covered = item.tensor, 0
-        itemsize, strides = ITEMSIZE[tensor.dtype], _strides(item)
+        itemsize, strides = ITEMSIZE[tensor.dtype], live_strides(item)
         for rank, position in ranks:
             for piece in pieces_of(saved, tensor, rank, position):
                 for move in overlap(tensor.shape, piece.region, item.region, strides):
@@ -92,17 +93,20 @@ def plan_spans(
     return [
         span
         for (rank, number), copies in sorted(by_file.items())
-        for span in _join(
+        for span in join_copies(
             saved.index(rank).files[number], copies, saved.manifest.block_bytes
         )
     ]
 
 
-def _strides(item: ReadItem) -> Shape | None:
+def live_strides(item: ReadItem) -> Shape | None:
     return None if item.data.is_contiguous() else tuple(item.data.stride())
 
 
-def _join(file: ShardFile, copies: list[ReadCopy], block: int) -> Iterator[Span]:
+def join_copies(
+    file: ShardFile | Blob, copies: list[ReadCopy], block: int
+) -> Iterator[Span]:
+    """Yield the runs of whole blocks that hold the copies' bytes."""
     span = None
     for copy in sorted(copies, key=lambda copy: copy.start):
         start = copy.start // block * block

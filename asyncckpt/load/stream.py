@@ -14,7 +14,7 @@ from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Region, whole
 from asyncckpt.load import transfer
 from asyncckpt.load.plan import fit_window
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.staging.buffers import pool
 
 SMALLEST_WINDOW = 64 << 20
@@ -55,7 +55,7 @@ def size_of(*alike: TensorInfo) -> tuple[int, int]:
 
 
 def read_window(
-    reader: Reader, tensors: Sequence[TensorInfo], window: Sequence[Stretch]
+    reader: CheckpointSource, tensors: Sequence[TensorInfo], window: Sequence[Stretch]
 ) -> list[Tensor]:
     """The checked elements of each stretch, row-major, in a flat tensor."""
     wanted = [
@@ -66,7 +66,7 @@ def read_window(
 
 
 def read_regions(
-    reader: Reader, wanted: Iterable[tuple[TensorInfo, Region]]
+    reader: CheckpointSource, wanted: Iterable[tuple[TensorInfo, Region]]
 ) -> list[Tensor]:
     """The checked elements of each region, in a flat tensor."""
     found, items, block = [], [], reader.manifest.block_bytes

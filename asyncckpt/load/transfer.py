@@ -11,14 +11,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from asyncckpt.errors import CheckpointError, DamagedCheckpointError
+from asyncckpt.errors import CheckpointError, DamagedCheckpointError, HostMemoryError
 from asyncckpt.format.dtypes import ITEMSIZE, carrier, torch_dtype
-from asyncckpt.format.manifest import ShardFile
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.format.shards import page_ceiling
 from asyncckpt.load.plan import Span, fit_window
-from asyncckpt.load.sources.ours import Reader, require_memory
+from asyncckpt.load.sources.base import REQUEST_BYTES, CheckpointSource, requests
+from asyncckpt.log import size_text
 from asyncckpt.staging import host_memory, pinning
 from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.threads import in_parallel
@@ -49,7 +49,7 @@ def batches(spans: Sequence[Span], buffer: Buffer) -> Iterator[list[Span]]:
 
 
 def fetch(
-    reader: Reader,
+    reader: CheckpointSource,
     spans: Sequence[Span],
     buffer: Buffer,
     arrived: Callable[[int], None] = lambda number: None,
@@ -59,7 +59,7 @@ def fetch(
     reads = [
         (number, span.file, start, buffer.bytes[shift + start : shift + stop])
         for number, (span, shift) in enumerate(_placed(spans))
-        for start, stop in reader.requests(span.start, span.stop)
+        for start, stop in requests(reader, span.start, span.stop)
     ]
     left = Counter(number for number, *_ in reads)
     done: deque[int] = deque()
@@ -71,7 +71,7 @@ def fetch(
             if not left[number]:
                 arrived(number)
 
-    def read(request: tuple[int, ShardFile, int, memoryview]) -> None:
+    def read(request: tuple[int, object, int, memoryview]) -> None:
         reader.read_blocks(*request[1:])
         done.append(request[0])
         if threading.current_thread() is caller:
@@ -81,7 +81,7 @@ def fetch(
     tell()
 
 
-def receive(reader: Reader, spans: Sequence[Span], buffer: Buffer) -> None:
+def receive(reader: CheckpointSource, spans: Sequence[Span], buffer: Buffer) -> None:
     """``fetch``, and fill the items that are not live while the rest is on its way.
 
     They are new memory, whose page faults take as long as the read. Only this thread
@@ -101,7 +101,7 @@ def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
             _fill(span, shift, buffer, gpus, live=live)
 
 
-def read_whole(reader: Reader, tensors: Sequence[TensorInfo]) -> list[Tensor]:
+def read_whole(reader: CheckpointSource, tensors: Sequence[TensorInfo]) -> list[Tensor]:
     """Read whole tensors onto the CPU. Small neighbours are cheaper read together."""
     manifest, items = reader.manifest, []
     for tensor in tensors:
@@ -169,6 +169,23 @@ def _placed(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
         at += buffer_bytes([span])
 
 
+def require_memory(nbytes: int, what: str, *, mapped: bool = False) -> None:
+    """Refuse new tensors that would not fit, since a checkpoint dictates their size.
+
+    Tensors that are ``mapped`` already have passed the limits that ``ulimit`` sets.
+    """
+    if nbytes <= REQUEST_BYTES:
+        return
+    available = min(
+        host_memory.available(), nbytes if mapped else host_memory.address_space()
+    )
+    if nbytes > available:
+        raise HostMemoryError(
+            f"{what} takes {size_text(nbytes)}, and only {size_text(available)} of "
+            "host memory is available. Raise the job's memory limit."
+        )
+
+
 def fresh_bytes(items: Sequence[ReadItem]) -> int:
     """The host memory of the tensors that are made for this load."""
     sizes = {id(w.data): w.data.nbytes for w in items if not w.live and w.data.is_cpu}
@@ -188,7 +205,7 @@ class StagedLoad:
     """
 
     def __init__(
-        self, reader: Reader, items: Sequence[ReadItem], save_bytes: int
+        self, reader: CheckpointSource, items: Sequence[ReadItem], save_bytes: int
     ) -> None:
         self._reader, self._save_bytes = reader, save_bytes
         fresh = fresh_bytes(items)

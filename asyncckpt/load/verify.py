@@ -17,6 +17,7 @@ from asyncckpt.format.manifest import Attachment, Manifest, ShardFile, stored_pi
 from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.format.regions import whole
 from asyncckpt.load.plan import holders, pieces_of
+from asyncckpt.load.sources.base import CheckpointSource, requests
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.staging.buffers import pool
 from asyncckpt.threads import in_parallel
@@ -26,9 +27,12 @@ Inspect = Callable[[str, int, memoryview], None]  # a file's name, and bytes fro
 
 
 def verify(
-    reader: Reader, progress: Progress | None = None, inspect: Inspect | None = None
+    reader: CheckpointSource,
+    progress: Progress | None = None,
+    inspect: Inspect | None = None,
 ) -> None:
     """Check every file. ``inspect`` gets each checked range, on any thread."""
+    assert isinstance(reader, Reader)
     manifest = reader.manifest
     reader.fetch_indexes(range(manifest.world_size))
     indexes = [reader.index(rank) for rank in range(manifest.world_size)]
@@ -66,7 +70,7 @@ def _read_all(
     progress: Progress | None,
     inspect: Inspect | None,
 ) -> None:
-    reads = [(file, *span) for file in files for span in reader.requests(0, file.size)]
+    reads = [(file, *span) for file in files for span in requests(reader, 0, file.size)]
     largest = max((stop - start for _, start, stop in reads), default=0)
     total, done, lock = sum(file.size for file in files), 0, threading.Lock()
     idle: SimpleQueue[memoryview] = SimpleQueue()

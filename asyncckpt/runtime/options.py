@@ -16,7 +16,7 @@ from asyncckpt.format.best import Best
 from asyncckpt.format.renames import Renames
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
-from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.task import SaveOptions
 from asyncckpt.storage import Location
@@ -31,7 +31,9 @@ class Options:
     signals: tuple[Signals, ...]
     timeout: float
     arrival_timeout: float | None
-    take_files: Callable[[Reader], None] | None = None  # set by an integration
+    take_files: Callable[[CheckpointSource], None] | None = (
+        None  # set by an integration
+    )
 
     def __post_init__(self) -> None:
         check_group(self.process_group)

@@ -19,7 +19,12 @@ from asyncckpt.state.launch import is_scheduler
 from asyncckpt.state.models import ModelView, place, view_model
 from asyncckpt.state.sources import Member, Source
 from asyncckpt.strategies.layout import Layout, OptimizerParam, Param
-from asyncckpt.strategies.optimizers import Family, OptimizerView, slots_of
+from asyncckpt.strategies.optimizers import (
+    OPTIONAL_MOMENTS,
+    Family,
+    OptimizerView,
+    slots_of,
+)
 
 
 class Job:
@@ -232,12 +237,6 @@ class Fence:
 
 _HEADER_BYTES = 256  # for each tensor, besides its name
 _SMALL_STATE_BYTES = 1 << 20  # RNG, counters and the padding of files
-# Moments that an optimizer keeps only when an option asks for them.
-_OPTIONAL = {
-    "max_exp_avg_sq": "amsgrad",
-    "momentum_buffer": "momentum",
-    "grad_avg": "centered",
-}
 
 
 def expected_bytes(job: Job) -> int:
@@ -299,6 +298,7 @@ def _held_bytes(held: Held, layout: Layout) -> int:
 
 def _moments(family: Family, options: dict[str, Any]) -> int:
     count = sum(
-        k not in _OPTIONAL or bool(options.get(_OPTIONAL[k])) for k in family.moments
+        k not in OPTIONAL_MOMENTS or bool(options.get(OPTIONAL_MOMENTS[k]))
+        for k in family.moments
     )
     return 1 if family.name == "Lion" else count

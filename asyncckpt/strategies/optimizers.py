@@ -39,6 +39,12 @@ TORCH_FAMILIES = {
     "torch.ASGD": Family("ASGD", ("ax",), ("step", "eta", "mu")),
     "torch.Rprop": Family("Rprop", ("prev", "step_size")),
 }
+# Moments that an optimizer keeps only when an option asks for them.
+OPTIONAL_MOMENTS = {
+    "max_exp_avg_sq": "amsgrad",
+    "momentum_buffer": "momentum",
+    "grad_avg": "centered",
+}
 
 
 class Slot(Struct, eq=False):

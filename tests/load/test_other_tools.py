@@ -1,10 +1,10 @@
-"""A folder of another tool's checkpoints is not passed over in silence."""
+"""Another tool's checkpoints in a run's own folder are not passed over in silence."""
 
 import pytest
 from accelerate import Accelerator
 from torch import nn
 
-from asyncckpt import AsyncCheckpointer, CheckpointNotFoundError, open_checkpoint
+from asyncckpt import AsyncCheckpointer
 from tests.runtime.helpers import logged
 from tests.support.accelerators import forget_accelerate
 
@@ -18,10 +18,8 @@ def accelerator():
 
 
 @pytest.mark.parametrize("folder", ["", "checkpoint-500", "checkpoint_0", "step_20"])
-def test_a_load_points_to_the_migration(accelerator, tmp_path, folder):
+def test_a_new_run_says_how_to_go_on_from_them(accelerator, tmp_path, folder):
     accelerator.save_state(tmp_path / folder)
-    with pytest.raises(CheckpointNotFoundError, match=r"another tool.*migration"):
-        open_checkpoint(tmp_path)
     with logged() as lines, AsyncCheckpointer(accelerator, tmp_path) as checkpointer:
         assert checkpointer.load() is None
         checkpointer.save(1)

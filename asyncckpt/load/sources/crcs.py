@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from asyncckpt.errors import DamagedCheckpointError
+from asyncckpt.errors import DamagedCheckpointError, format_truncated
 from asyncckpt.load.sources.files import Blob
 
 # A re-cut load reads whole blocks, and reports four bytes for each.
@@ -56,7 +56,7 @@ class _Member(Struct, array_like=True):
 
 class PartialCrcs(Struct):
     members: list[_Member] = []
-    unguarded: list[str] = []  # a few files that were read, and have no checksum
+    unguarded: list[str] = []  # the files that were read, and have no checksum
 
 
 class CrcCheck:
@@ -95,3 +95,18 @@ def join_crcs(reports: Iterable[PartialCrcs]) -> PartialCrcs:
             members.setdefault((each.file, each.at), fresh).add(each.blocks)
     partial = [member for member in members.values() if not member.is_complete]
     return PartialCrcs(partial, sorted(unguarded))
+
+
+def unchecked_notes(unchecked: PartialCrcs) -> list[str]:
+    notes = []
+    if files := unchecked.unguarded:
+        notes.append(
+            f"There is no checksum in {format_truncated(files, 3)}, so only its sizes "
+            "and shapes were checked."
+        )
+    if files := sorted({member.file for member in unchecked.members}):
+        notes.append(
+            f"Some CRCs in {format_truncated(files, 3)} cover more than this job "
+            "reads, so there only sizes and shapes were checked."
+        )
+    return notes

@@ -1,4 +1,4 @@
-"""Reads a committed checkpoint's files. No byte leaves here unchecked."""
+"""Reads the files of a checkpoint of ours. No byte leaves here unchecked."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from asyncckpt.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
-    HostMemoryError,
     StorageError,
 )
 from asyncckpt.format import hashes
@@ -26,13 +25,11 @@ from asyncckpt.format.manifest import (
 from asyncckpt.format.names import MANIFEST, attachment_path, whole_path
 from asyncckpt.format.pieces import ReadItem
 from asyncckpt.load.plan import Span, holders, plan_spans
-from asyncckpt.log import size_text
-from asyncckpt.staging import host_memory
+from asyncckpt.load.sources.base import requests
+from asyncckpt.load.sources.crcs import PartialCrcs
 from asyncckpt.storage import Entry, NoSuchFile, ShortRead, Storage
 from asyncckpt.storage.catalog import Folder, damaged, read_commit, rereading
 from asyncckpt.threads import in_parallel
-
-_REQUEST_BYTES = 32 << 20
 
 
 class Reader:
@@ -48,7 +45,7 @@ class Reader:
         """Open the checkpoint that was seen in ``folder`` before, and no other."""
         commit = read_commit(storage, folder)
         if commit is None or commit.manifest.folder != saved_as:
-            raise _gone(storage, folder)
+            raise gone(storage, folder)
         return cls(storage, folder, commit.manifest)
 
     @contextmanager
@@ -60,7 +57,7 @@ class Reader:
             try:
                 self.storage.read(self.folder.file(MANIFEST), 0)
             except NoSuchFile:
-                raise _gone(self.storage, self.folder) from None
+                raise gone(self.storage, self.folder) from None
             raise damaged(self.storage, self.folder, error) from None
         except DamagedCheckpointError as error:
             raise damaged(self.storage, self.folder, error) from None
@@ -107,11 +104,8 @@ class Reader:
                     f"{file.name} has {entry.size} bytes, and should have {file.size}"
                 )
 
-    def requests(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Cut a range of whole blocks into ranges that are read side by side."""
-        block = self.manifest.block_bytes
-        size = max(_REQUEST_BYTES // block, 1) * block
-        return ((at, min(at + size, stop)) for at in range(start, stop, size))
+    def partial_crcs(self) -> PartialCrcs:
+        return PartialCrcs()  # Each of our blocks has a hash of its own.
 
     def read_blocks(
         self, file: ShardFile | Attachment, start: int, out: memoryview
@@ -133,24 +127,7 @@ class Reader:
                 )
 
 
-def require_memory(nbytes: int, what: str, *, mapped: bool = False) -> None:
-    """Refuse new tensors that would not fit, since a checkpoint dictates their size.
-
-    Tensors that are ``mapped`` already have passed the limits that ``ulimit`` sets.
-    """
-    if nbytes <= _REQUEST_BYTES:
-        return
-    available = min(
-        host_memory.available(), nbytes if mapped else host_memory.address_space()
-    )
-    if nbytes > available:
-        raise HostMemoryError(
-            f"{what} takes {size_text(nbytes)}, and only {size_text(available)} of "
-            "host memory is available. Raise the job's memory limit."
-        )
-
-
-def _gone(storage: Storage, folder: Folder) -> CheckpointNotFoundError:
+def gone(storage: Storage, folder: Folder) -> CheckpointNotFoundError:
     return CheckpointNotFoundError(
         f"The checkpoint {storage.location / folder.name} is not there. Either it was "
         "deleted or replaced meanwhile, or it lies on another node's private disk, and "
@@ -181,7 +158,7 @@ def fetch_attachments(reader: Reader, rank: int, scratch: str) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("xb") as out:
                 for file in chosen[path]:
-                    for start, stop in reader.requests(0, file.size):
+                    for start, stop in requests(reader, 0, file.size):
                         data = memoryview(bytearray(stop - start))
                         reader.read_blocks(file, start, data)
                         out.write(data)

@@ -13,7 +13,7 @@ from asyncckpt.strategies.layout import Param
 from asyncckpt.strategies.optimizers import OptimizerView
 
 # These choose a kernel for this machine, and say nothing about the run.
-_KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 # In a group of experts, DeepSpeed says with these which ranks hold them.
 _LAYOUT_OPTIONS = ("moe", "name")
 # The lists in torch's schedulers that have an entry for each group.
@@ -66,9 +66,9 @@ class Groups:
         if not all(isinstance(options, dict) for options in saved):
             raise DamagedCheckpointError(f"the groups of {self._name} are malformed")
         keep = (
-            _KERNEL_OPTIONS
+            KERNEL_OPTIONS
             if same_class
-            else (*_KERNEL_OPTIONS, "decoupled_weight_decay")
+            else (*KERNEL_OPTIONS, "decoupled_weight_decay")
         )
         found = []
         for index, sources in enumerate(self._sources):

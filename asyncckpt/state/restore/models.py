@@ -43,8 +43,10 @@ def _plan_param(
         else:
             context.misfits[MISSING].append(f"{name} {list(param.shape)}")
     if len(found) > 1:
-        has_stages = context.saved.manifest.has_stages
-        if not (has_stages and plan_comparison(context, param, [*found.values()])):
+        # Stages store a tied weight once each, and DCP once for each of its names.
+        manifest = context.saved.manifest
+        may_repeat = manifest.has_stages or manifest.is_imported
+        if not (may_repeat and plan_comparison(context, param, [*found.values()])):
             context.misfits[APART].append(" and ".join(found))
             return
         found = dict([next(iter(found.items()))])

@@ -33,15 +33,19 @@ def plan_optimizer(context: Context, view: OptimizerView) -> None:
     saved_type = " and a ".join(dict.fromkeys(joined.types))
     same_class = saved_type == live_type
     family = view.family if saved.family else None
+    # Another tool records no class, so its state was told by its form.
+    is_untyped = context.saved.manifest.is_imported
     is_alike = (
-        family.name == saved.family if family else same_class and not saved.family
+        family.name == saved.family
+        if family
+        else (same_class or is_untyped) and not saved.family
     )
     if joined.is_mixed or not is_alike:
         context.misfits["Types differ"].append(
             f"{name} is a {saved_type} in the checkpoint, a {live_type} here"
         )
         return
-    if not same_class:
+    if not (same_class or is_untyped):
         context.notes.append(
             f"The state of a {saved_type} was given to {name}, a {live_type}."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +17,7 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import ReadItem
-from asyncckpt.format.renames import Renames
+from asyncckpt.format.renames import Renames, suggest_rule
 from asyncckpt.state.extras import Extras, read_extras
 from asyncckpt.state.held import memory_of
 from asyncckpt.state.job import Job
@@ -43,6 +44,7 @@ from asyncckpt.state.sources import is_container
 # These come and go with the strategy and the precision.
 _OPTIONAL_KINDS = ("scaler", "counters", "data", "rng")
 _LISTED_MISFITS = 40
+_KEY = re.compile(r".*/([^/]*) \[[0-9, ]*\]")
 _WRAPPER_HINT = " (wrap the module as it was at the save, or export the checkpoint)"
 
 
@@ -208,11 +210,15 @@ class Restoration:
                     )
                 )
             else:
-                stored = context.saved.manifest.components.items()
-                spare = [n for n, c in stored if c.kind == kind and n not in kinds]
-                hint = f" (it has {format_truncated(spare)})" if spare else ""
-                context.misfits[MISSING].append(name + hint)
+                self._note_absence(name, kind)
         return names
+
+    def _note_absence(self, name: str, kind: str) -> None:
+        context, kinds = self._context, self._context.job.kinds
+        stored = context.saved.manifest.components.items()
+        spare = [n for n, c in stored if c.kind == kind and n not in kinds]
+        hint = f" (it has {format_truncated(spare)})" if spare else ""
+        context.misfits[MISSING].append(name + hint)
 
     def _shared_memory(self) -> set[int | None]:
         """Return the memory that an object's tensors share with any other object."""
@@ -247,6 +253,17 @@ class Restoration:
 
     def _hints(self) -> Iterator[str]:
         context, renames = self._context, self._context.stored.renames
+        missing, unexpected = (
+            # Each is listed as "<component>/<key> [<shape>]".
+            [
+                m[1]
+                for text in context.misfits.get(why, ())
+                if (m := _KEY.fullmatch(text))
+            ]
+            for why in (MISSING, UNEXPECTED)
+        )
+        if rule := suggest_rule(unexpected, missing):
+            yield f"rename={dict([rule[:2]])!r} would match {rule[2]} of these names."
         for name in self._names:
             if copies := context.saved.manifest.components[name].copies:
                 yield (

@@ -71,13 +71,16 @@ class EngineCounters:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         engine = self._engine
-        for name in _ENGINE:
-            setattr(engine, name, state[name])
-        engine.micro_steps = rescale_micro_steps(
-            engine.micro_steps,
-            state["accumulation"],
-            engine.gradient_accumulation_steps(),
-        )
+        if "updates" in state:  # from a checkpoint that was saved without an engine
+            self.set_updates(state["updates"])
+        else:
+            for name in _ENGINE:
+                setattr(engine, name, state[name])
+            engine.micro_steps = rescale_micro_steps(
+                engine.micro_steps,
+                state["accumulation"],
+                engine.gradient_accumulation_steps(),
+            )
         if (scaler := self._loss_scaler()) and "loss_scale" in state:
             for name in _LOSS_SCALE:
                 setattr(scaler, name, state["loss_scale"][name])

@@ -1,0 +1,206 @@
+"""What the parts of a fitting share: the saved state_dicts, and this rank's take."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from msgspec import UNSET
+
+from asyncckpt.errors import DamagedCheckpointError, UsageError, format_truncated
+from asyncckpt.format import values
+from asyncckpt.format.conversion import Step, Weight, shape_of, weights_in
+from asyncckpt.format.manifest import Saved
+from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.regions import Shape
+from asyncckpt.format.renames import Renames
+from asyncckpt.format.values import TensorRef
+from asyncckpt.load.sources.imported import Imported, unread_in
+from asyncckpt.load.sources.listing import Listing
+from asyncckpt.load.sources.state_dicts import (
+    OptimizerState,
+    StateDict,
+    find_state_dicts,
+    leaves,
+    parse_optimizer,
+)
+from asyncckpt.state.job import Job
+
+UNREADABLE = "Pickled with a class of its own, whose code is not run"
+_DDP_PREFIX = "module."
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(TensorRef):
+    """A tensor of the checkpoint. There is one object for each."""
+
+    dtype: str
+    shape: Shape
+    used_as: str | None
+    tensor: TensorInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Converted(TensorRef):
+    """A tensor that ``step`` puts together from several."""
+
+    dtype: str
+    shape: Shape
+    used_as: str | None
+    step: Step
+    sources: dict[str, Stored]
+
+
+@dataclass(frozen=True, eq=False)
+class Count(TensorRef):
+    """A number that was saved as one, and is loaded as a tensor."""
+
+    value: float
+    dtype: str = "float32"
+    shape: Shape = ()
+    used_as: None = None
+
+
+def converted(step: Step, tensors: Mapping[str, Any]) -> Stored | Converted | None:
+    """Return what ``step`` makes of ``tensors``, or None if they do not fit it."""
+    weights = list(weights_in(step))
+    sources = {weight.name: tensors.get(weight.name) for weight in weights}
+    found = {key: each for key, each in sources.items() if isinstance(each, Stored)}
+    if (
+        len(found) < len(sources)
+        or len({each.dtype for each in found.values()}) != 1
+        or any(found[weight.name].shape != weight.shape for weight in weights)
+    ):
+        return None
+    first = found[weights[0].name]
+    if isinstance(step, Weight):
+        return first
+    return Converted(first.dtype, shape_of(step), first.used_as, step, found)
+
+
+@dataclass
+class Fit:
+    """``listing`` grows into a checkpoint of ours with just what this rank takes."""
+
+    job: Job
+    saved: Saved
+    renames: Renames
+    asked: Collection[str]  # the live components that are to be loaded
+    listing: Listing = field(default_factory=Listing)
+    notes: list[str] = field(default_factory=list)
+    misfits: defaultdict[str, list[str]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    refused: set[str] = field(default_factory=set)  # components among the misfits
+    withheld: set[str] = field(default_factory=set)  # live weights that stay unchanged
+    taken: dict[str, StateDict] = field(default_factory=dict)  # by their names
+    accounted: set[str] = field(
+        default_factory=set
+    )  # stored, unused, and not left over
+    # By a live weight's name, how it is made of the saved keys, where those differ.
+    steps: dict[str, Step] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (raw := self.saved.index(0).imported) is UNSET:
+            raise DamagedCheckpointError("it lacks the state_dicts that were imported")
+        imported = values.parse(raw, Imported)
+        stored = cache(lambda t: Stored(t.dtype, t.shape, t.used_as, t))
+        tensors = [self.saved.tensors.get(name) for name in imported.tensors]
+        if None in tensors:
+            raise DamagedCheckpointError("its values refer to a tensor that it lacks")
+        self.tree = values.decode(imported.state, list(map(stored, tensors)))
+        if not isinstance(self.tree, dict):
+            raise DamagedCheckpointError("its state_dicts are malformed")
+        self.found = find_state_dicts(self.tree, imported.kinds)
+        self.notes += imported.notes
+        self._owners: dict[StateDict, str] = {}
+        self.optimizer = cache(self._optimizer)
+
+    def choose(
+        self, name: str, kind: str, keys: Collection[str] = (), part: int = 0
+    ) -> StateDict | None:
+        """Find a live object's state_dict by name, else by ``keys``, else by order."""
+        alike = [each for each in self.found if each.kind == kind]
+        pool = [each for each in alike if each.name == name]
+        pool = pool or [each for each in alike if name in each.path]
+        is_named = len(pool) == 1
+        others = {other for other in self.asked if other != name}
+        pool = pool or [
+            each
+            for each in alike
+            if self._owners.get(each, name) == name
+            and not any(self._is_called(each, other) for other in others)
+        ]
+        if len(pool) > 1 and keys:
+            shared = {each: len(self._keys_of(each, keys) & {*keys}) for each in pool}
+            pool = [each for each in pool if shared[each] == max(shared.values())]
+            is_named = len(pool) == 1
+        if len(pool) > 1 and kind == "model":
+            names = format_truncated(each.name for each in pool)
+            pool = [each for each in pool if each.name == kind]
+            if not pool:
+                what = f"{name} could be any of {names}. Give it one of those names"
+                self.refuse(name, "Ambiguous", what)
+        if not pool:
+            return None
+        chosen = pool[min(part, len(pool) - 1)]
+        if not is_named and len(alike) > 1:
+            self.notes.append(f"{name} was given the checkpoint's {chosen.name}.")
+        self._owners[chosen] = name
+        self.taken[chosen.name] = chosen
+        return chosen
+
+    def live_keys(self, saved: Iterable[str], live: Collection[str]) -> dict[str, str]:
+        """Return, by what this job calls each of these keys, the key itself."""
+        saved = list(saved)
+        if not self.renames:
+            is_wrapped = all(key.startswith(_DDP_PREFIX) for key in saved) and not any(
+                key.startswith(_DDP_PREFIX) for key in live
+            )
+            return {key[is_wrapped * len(_DDP_PREFIX) :]: key for key in saved}
+        found: dict[str, str] = {}
+        renamed = {key: self.renames.apply(key) for key in saved}
+        for key, new in renamed.items():
+            if new and found.setdefault(new.key, key) != key:
+                raise UsageError(
+                    f"rename gives both {found[new.key]} and {key} the name {new.key}. "
+                    "Map each to a name of its own."
+                )
+        return {key: key for key, new in renamed.items() if not new} | found
+
+    def is_readable(self, name: str, value: Any) -> bool:
+        if unread := unread_in(value):
+            self.refuse(name, UNREADABLE, f"{name} holds a {unread}")
+        return not unread
+
+    def refuse(self, name: str, reason: str, what: str) -> None:
+        self.refused.add(name)
+        self.misfits[reason].append(what)
+
+    def account_for(self, value: Any) -> None:
+        """Do not report the tensors in ``value`` as left over."""
+        self.accounted.update(stored_names(value))
+
+    def _is_called(self, found: StateDict, live: str) -> bool:
+        kind = self.job.kinds[live]
+        return kind in (found.kind, "object") and live in (found.name, *found.path)
+
+    def _keys_of(self, found: StateDict, live: Collection[str]) -> set[str]:
+        keys = found.value
+        if found.kind == "optimizer":
+            keys = [p for group in self.optimizer(found).groups for p in group.params]
+        return set(self.live_keys((key for key in keys if type(key) is str), live))
+
+    def _optimizer(self, found: StateDict) -> OptimizerState:
+        return parse_optimizer(found.value, found.name)
+
+
+def stored_names(value: Any) -> Iterable[str]:
+    for leaf in leaves(value):
+        if isinstance(leaf, Stored):
+            yield leaf.tensor.name
+        elif isinstance(leaf, Converted):
+            yield from (each.tensor.name for each in leaf.sources.values())

@@ -1,0 +1,134 @@
+"""Gives a live model the entries of a saved ``state_dict``."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from asyncckpt import rng
+from asyncckpt.errors import format_truncated
+from asyncckpt.format.conversion import Weight, weights_in
+from asyncckpt.format.pieces import Component, Kind
+from asyncckpt.format.values import TensorRef
+from asyncckpt.load.fitting import hub
+from asyncckpt.load.fitting.fit import UNREADABLE, Fit, Stored, converted
+from asyncckpt.load.sources.imported import unread_in, weights_of
+from asyncckpt.load.sources.listing import ValuePacker
+from asyncckpt.load.sources.state_dicts import StateDict, unwrapped_key
+from asyncckpt.state.extras import Extras, read_extras
+from asyncckpt.state.models import ModelView, digest_of_names
+from asyncckpt.state.restore.models import UNEXPECTED
+
+
+def fit_model(fit: Fit, view: ModelView) -> None:
+    name, keys = view.name, keys_of(view)
+    found = fit.choose(name, "model", keys, view.part)
+    if found is None:
+        return
+    extras = Extras()
+    # A module's saving code may need a first step, and then tells nothing.
+    with suppress(Exception), rng.unchanged(fit.job.device):
+        extras = read_extras(view, fit.job.layout)
+    entries = model_entries(fit, found, name, keys, view)
+    omitted = hub.may_lack(view, entries.keys())
+    for prefix, listed in extras.keys.items():
+        prefix = prefix.replace("<wrapper>.", "")
+        for key, own in listed.renamed.items():
+            if (key := unwrapped_key(prefix + key)) in entries:
+                entries[unwrapped_key(prefix + own)] = entries.pop(key)
+        omitted |= {unwrapped_key(prefix + key) for key in listed.omitted}
+    _add_weights(fit, view, entries, omitted)
+    packer = ValuePacker(fit.listing, name, ties=False)
+    value = packer.node(_extra_state(fit, view, entries, extras))
+    fit.listing.add_value(
+        name, Component("model"), packer, value=value, weights=digest_of_names(view)
+    )
+
+
+def keys_of(view: ModelView) -> set[str]:
+    params = (*view.weights, *view.buffers)
+    names = (name for param in params for name in (param.name, *param.aliases))
+    return {n[len(view.name) + 1 :] for n in names if n.startswith(f"{view.name}/")}
+
+
+def model_entries(
+    fit: Fit, found: StateDict, name: str, keys: Collection[str], view: ModelView | None
+) -> dict[str, Any]:
+    """Return the saved entries by this job's keys, converted as transformers would."""
+    saved = weights_of(found)
+    entries = {live: saved[key] for live, key in fit.live_keys(saved, keys).items()}
+    tensors = {key: each for key, each in entries.items() if isinstance(each, Stored)}
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    if view is None or (steps := hub.convert_keys(view, shapes)) is None:
+        return entries
+    result = {key: value for key, value in entries.items() if key not in tensors}
+    for key, step in steps.items():
+        if tensor := converted(step, tensors):
+            result[key] = tensor
+        else:
+            fit.misfits["Types differ"].append(f"among the parts of {name}/{key}")
+        if not (isinstance(step, Weight) and step.name == key):
+            fit.steps[f"{name}/{key}"] = step
+    used = {weight.name for step in steps.values() for weight in weights_in(step)}
+    fit.account_for([tensor for key, tensor in tensors.items() if key not in used])
+    return result
+
+
+def _add_weights(
+    fit: Fit, view: ModelView, entries: dict[str, Any], omitted: set[str]
+) -> None:
+    prefix, unchanged = f"{view.name}/", []
+    kinds: tuple[Kind, Kind] = "weight", "buffer"
+    for kind, params in zip(kinds, (view.weights, view.buffers), strict=True):
+        for param in params:
+            names = (n for n in (param.name, *param.aliases) if n.startswith(prefix))
+            found = {name: entries.get(name[len(prefix) :]) for name in names}
+            tensors = [each for each in found.values() if isinstance(each, TensorRef)]
+            # safetensors keeps a tied weight under just one of its names.
+            for name, own in found.items() if tensors else ():
+                tensor = own if isinstance(own, TensorRef) else tensors[0]
+                fit.listing.add_tensor(name, tensor, kind, ties=True)
+            if tensors or not found:
+                continue
+            if unread := unread_in(found):
+                fit.misfits[UNREADABLE].append(f"{param.name} is a {unread}")
+                fit.withheld.add(param.name)
+            elif all(name[len(prefix) :] in omitted for name in found):
+                fit.withheld.add(param.name)
+                unchanged.append(param.name)
+    if unchanged:
+        fit.notes.append(
+            f"Such a checkpoint leaves out {format_truncated(unchanged, 3)}, which "
+            "keep the values that this program gave them."
+        )
+
+
+def _extra_state(
+    fit: Fit, view: ModelView, entries: dict[str, Any], live: Extras
+) -> dict[str, dict[str, Any]]:
+    """File the entries that are no weights under the modules whose code wrote them."""
+    keys, nodes = keys_of(view), dict[str, dict[str, Any]]()
+    written = {
+        unwrapped_key(prefix.replace("<wrapper>.", "") + key): (prefix, key)
+        for prefix, found in live.entries.items()
+        for key in found
+    }
+    for custom in view.custom_modules:
+        if custom.overrides("set_extra_state"):
+            written.setdefault(
+                f"{custom.name}_extra_state", (custom.name, "_extra_state")
+            )
+    modules = {key.rpartition(".")[0] for key in keys}
+    for key, value in entries.items():
+        if key in written:
+            if unread := unread_in(value):
+                fit.misfits[UNREADABLE].append(f"{view.name}/{key} holds a {unread}")
+            else:
+                prefix, own = written[key]
+                nodes.setdefault(prefix, {})[own] = value
+        elif isinstance(value, TensorRef) or value is None:
+            continue  # A tensor is reported once it is known that no stage takes it.
+        elif key not in keys and key.rpartition(".")[0] in modules:
+            fit.misfits[UNEXPECTED].append(f"{view.name}/{key}")
+    return nodes

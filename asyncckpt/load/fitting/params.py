@@ -1,0 +1,117 @@
+"""Pairs a live optimizer's parameters with a saved one's, by name or by position."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from asyncckpt.format.conversion import Step, weights_in
+from asyncckpt.format.regions import Shape
+from asyncckpt.load.fitting.fit import Fit, Stored, converted
+from asyncckpt.load.sources.state_dicts import OptimizerState
+
+BY_POSITION = "Saved by position, which has another meaning here"
+
+
+class LiveParam(NamedTuple):
+    name: str
+    keys: Sequence[str]  # in its model's state_dict; a tied weight has several
+    shape: Shape | None
+    trains: bool
+    step: Step | None = None  # if its weight was put together from other keys
+
+
+class SavedParam(NamedTuple):
+    group: int
+    state: dict[str, Any]
+
+
+def pair_params(
+    fit: Fit, name: str, saved: OptimizerState, groups: list[list[LiveParam]]
+) -> dict[str, SavedParam] | None:
+    """Return what was saved for each live parameter, or refuse the optimizer."""
+    params = {
+        param: SavedParam(number, saved.state.get(param, {}))
+        for number, group in enumerate(saved.groups)
+        for param in group.params
+    }
+    if not saved.is_positional:
+        return _by_name(fit, params, [param for group in groups for param in group])
+    rules = fit.renames.rules
+    if any(a is not b and a.new and a.new == b.old for a in rules for b in rules):
+        what = f"the state of {name}, as rename moves weights to each other's places"
+    elif (paired := _by_position(saved, params, groups)) is not None:
+        return paired
+    else:
+        theirs = [len(group.params) for group in saved.groups]
+        ours = [len(group) for group in groups]
+        what = (
+            f"the state of {name}, whose groups had {theirs} parameters, and have "
+            f"{ours} here{', of other shapes' if theirs == ours else ''}. Build it "
+            "with the groups and the order of the saved run"
+        )
+    fit.refuse(name, BY_POSITION, what)
+    return None
+
+
+def _by_name(
+    fit: Fit, saved: dict[str | int, SavedParam], live: list[LiveParam]
+) -> dict[str, SavedParam]:
+    keys = fit.live_keys(map(str, saved), [key for p in live for key in p.keys])
+    named = {key: saved[saved_key] for key, saved_key in keys.items()}
+    paired = {}
+    for param in live:
+        own = [named[key] for key in param.keys if key in named]
+        if param.step and (joined := _joined(param.step, named)):
+            own = [joined] if not own or _fits(joined, param) else own
+        if own:
+            paired[param.name] = max(own, key=lambda each: bool(each.state))
+    return paired
+
+
+def _joined(step: Step, named: dict[str, SavedParam]) -> SavedParam | None:
+    """Put a converted weight's moments together as the weight was."""
+    keys = [weight.name for weight in weights_in(step)]
+    if not all(key in named for key in keys):
+        return None
+    first, state = named[keys[0]], dict[str, Any]()
+    if any(named[key].state.keys() != first.state.keys() for key in keys):
+        return None
+    for entry, value in first.state.items():
+        state[entry] = value
+        if isinstance(value, Stored) and value.shape:
+            moments = {key: named[key].state[entry] for key in keys}
+            if (moment := converted(step, moments)) is None:
+                return None
+            state[entry] = moment
+    return SavedParam(first.group, state)
+
+
+def _by_position(
+    saved: OptimizerState,
+    params: dict[str | int, SavedParam],
+    groups: list[list[LiveParam]],
+) -> dict[str, SavedParam] | None:
+    listed = [[params[param] for param in group.params] for group in saved.groups]
+    # DeepSpeed drops frozen weights from its groups, and those never have state.
+    stateful = [[param for param in group if param.state] for group in listed]
+    trained = [[param for param in group if param.trains] for group in groups]
+    for theirs, ours in ((listed, groups), (listed, trained), (stateful, trained)):
+        theirs, ours = list(filter(None, theirs)), list(filter(None, ours))
+        if list(map(len, theirs)) != list(map(len, ours)):
+            continue
+        pairs = [
+            p
+            for both in zip(theirs, ours, strict=True)
+            for p in zip(*both, strict=True)
+        ]
+        if all(_fits(*pair) for pair in pairs):
+            return {live.name: found for found, live in pairs}
+    return None
+
+
+def _fits(saved: SavedParam, live: LiveParam) -> bool:
+    """Whether its moments have the weight's shape. Factored ones prove nothing."""
+    shapes = [value.shape for value in saved.state.values() if hasattr(value, "shape")]
+    moments = {shape for shape in shapes if shape}
+    return len(moments) != 1 or live.shape is None or live.shape in moments

@@ -1,0 +1,167 @@
+"""Another tool's checkpoint as a source: its files, behind a manifest made here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from math import prod
+
+import msgspec
+from msgspec import Raw
+
+from asyncckpt.errors import (
+    DamagedCheckpointError,
+    NewerFormatError,
+    UnsupportedStateError,
+    UsageError,
+)
+from asyncckpt.format import hashes, values
+from asyncckpt.format.dtypes import ITEMSIZE
+from asyncckpt.format.limits import MAX_INT, MAX_RANKS
+from asyncckpt.format.manifest import IMPORTED, Index, IndexFile, Manifest, Saved
+from asyncckpt.format.names import index_name
+from asyncckpt.format.pieces import Component, ReadItem
+from asyncckpt.format.regions import overlap
+from asyncckpt.load.plan import ReadCopy, Span, join_copies, live_strides
+from asyncckpt.load.sources import archives
+from asyncckpt.load.sources.contents import Contents, CutTensor, Part, WholeTensor
+from asyncckpt.load.sources.crcs import BLOCK_BYTES, CrcCheck, PartialCrcs
+from asyncckpt.load.sources.files import Blob
+from asyncckpt.load.sources.imported import ListedContents
+from asyncckpt.load.sources.state_dicts import free_name
+from asyncckpt.storage import NoSuchFile, ShortRead, Storage
+from asyncckpt.storage.catalog import Folder, damaged, rereading
+from asyncckpt.threads import in_parallel
+
+# Begins the manifest's `folder`. The rest tells this save from another in its place.
+FOREIGN = "another tool's "
+
+
+class ForeignSource:
+    """``folder`` names the checkpoint's own folder or file."""
+
+    def __init__(self, storage: Storage, folder: Folder, contents: Contents) -> None:
+        self.storage, self.folder, self._rng = storage, folder, contents.rng
+        self._crcs = CrcCheck()
+        self.index = cache(self._index)
+        listed = ListedContents(contents)
+        name, ranks = (storage.location / folder.name).name, contents.world_size
+        step = listed.step(name, partial(archives.scalar, storage))
+        if not (0 < ranks <= MAX_RANKS and 0 <= step <= MAX_INT):
+            raise DamagedCheckpointError("its step or its number of ranks is invalid")
+        try:
+            self._imported = listed.imported()
+            metadata = values.encode_metadata(listed.metadata())
+        except (UnsupportedStateError, UsageError) as error:  # It is over a limit.
+            raise DamagedCheckpointError(str(error)) from None
+        listing = listed.listing
+        self._refs, self._values = listing.refs, listing.values
+        self._rng_name = free_name("rng", set(listing.components))
+        if self._rng:
+            listing.components[self._rng_name] = Component("rng")
+        tensors = listing.tensors
+        seen = msgspec.json.encode([step, ranks, tensors, self._imported])
+        self.manifest = Manifest(
+            requires=[IMPORTED],
+            folder=FOREIGN + hashes.digest(seen),
+            step=step,
+            serial=0,
+            lineage="0" * 8,
+            time=0,
+            strategy=contents.tool,
+            nbytes=sum(tensor.nbytes for tensor in tensors),
+            block_bytes=BLOCK_BYTES,
+            metadata=Raw(metadata),
+            components=listing.components,
+            indexes=[IndexFile(index_name(rank), 0, "") for rank in range(ranks)],
+            groups=[tuple(range(ranks))],
+            tensors=tensors,
+        )
+        self.saved = Saved(self.manifest, self.index)
+
+    def naming_damage(self) -> AbstractContextManager[None]:
+        return naming_damage(self.storage, self.folder)
+
+    def _index(self, rank: int) -> Index:
+        found = dict(self._values)
+        if self._rng:
+            packed = {"value": values.encode(self._rng(rank), "rng")}
+            found[self._rng_name] = Raw(msgspec.json.encode(packed))
+        if rank:
+            return Index([], {}, [], found)
+        return Index([], {}, [], found, imported=self._imported)
+
+    def fetch_indexes(self, ranks: Iterable[int]) -> None:
+        in_parallel(self.index, set(ranks), self.storage.concurrency)
+
+    def plan(self, items: Sequence[ReadItem]) -> list[Span]:
+        wanted = [(item, self._parts(item)) for item in items if item.region.numel]
+        needed = (part.archive for _, parts in wanted for part in parts)
+        archives.open_all(dict.fromkeys(filter(None, needed)))
+        by_blob = defaultdict(list)
+        for item, parts in wanted:
+            copies = [found for part in parts for found in _copies(item, part)]
+            # Parts cannot overlap, so the count proves that every element is filled.
+            if sum(prod(copy.move.size) for _, copy in copies) != item.region.numel:
+                raise DamagedCheckpointError(f"it lacks a part of {item.tensor.name}")
+            for blob, copy in copies:
+                by_blob[blob].append(copy)
+        return [
+            span
+            for blob in sorted(by_blob, key=lambda blob: (blob.file, blob.at))
+            for span in join_copies(blob, by_blob[blob], BLOCK_BYTES)
+        ]
+
+    def _parts(self, item: ReadItem) -> list[Part]:
+        tensor = self._refs[item.tensor.name]
+        assert isinstance(tensor, WholeTensor | CutTensor)
+        return [part for part in tensor.parts(item.region) if part.region.numel]
+
+    def read_blocks(self, file: Blob, start: int, out: memoryview) -> None:
+        def read() -> None:
+            self.storage.read_into(file.file, file.at + start, out)
+            self._crcs.see(file, start, out)
+
+        if file.data is None:
+            rereading(read)
+        else:
+            out[:] = file.data[start : start + len(out)]
+
+    def partial_crcs(self) -> PartialCrcs:
+        return self._crcs.partial()
+
+
+@contextmanager
+def naming_damage(storage: Storage, folder: Folder) -> Iterator[None]:
+    """Say which checkpoint an error is about."""
+    try:
+        yield
+    except (NoSuchFile, ShortRead, DamagedCheckpointError) as error:
+        raise damaged(storage, folder, error) from None
+    except (NewerFormatError, UnsupportedStateError) as error:
+        place = f"{storage.location / folder.name}: "
+        raise type(error)(place + str(error).removeprefix(place)) from None
+
+
+def _copies(item: ReadItem, part: Part) -> Iterator[tuple[Blob, ReadCopy]]:
+    tensor, region, stored = item.tensor, part.region, part.locate()
+    is_box = stored.shape == region.size and region.numel == prod(region.size)
+    is_flat = stored.shape == (region.numel,) and stored.strides is None
+    if not (
+        stored.dtype == tensor.dtype
+        and region.lies_in(tensor.shape)
+        and (is_box or is_flat)
+    ):
+        raise DamagedCheckpointError(
+            f"{stored.blob.file} holds {stored.dtype} {list(stored.shape)} where a "
+            f"part of {tensor.name} should be"
+        )
+    itemsize = ITEMSIZE[tensor.dtype]
+    for move in overlap(
+        tensor.shape, region, item.region, live_strides(item), stored.strides
+    ):
+        start = (stored.offset + move.stored_start) * itemsize
+        stop = (stored.offset + move.stored_stop) * itemsize
+        yield stored.blob, ReadCopy(item, move, start, stop)
