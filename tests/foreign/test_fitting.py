@@ -1,4 +1,4 @@
-"""A training loop's own ``torch.save`` dict is fitted to the job, or refused by name."""
+"""A loop's own ``torch.save`` dict is fitted to the job, or refused by name."""
 
 import argparse
 import copy

@@ -25,11 +25,15 @@ class Listing:
         self.refs: dict[str, TensorRef] = {}  # by each name
         self.names: dict[TensorRef, str] = {}  # the first name of each that may be tied
         self._tensors: dict[str, TensorInfo] = {}
+        self._aliases: dict[str, dict[str, None]] = {}
         self._parts: dict[str, list[dict[str, Any]]] = {}
 
     @property
     def tensors(self) -> list[TensorInfo]:
-        return list(self._tensors.values())
+        return [
+            replace(tensor, aliases=tuple(self._aliases.get(name, ())))
+            for name, tensor in self._tensors.items()
+        ]
 
     @property
     def values(self) -> dict[str, Raw]:
@@ -45,9 +49,8 @@ class Listing:
             count += 1
             name = f"{stem}#{count}"
         first = self.names.setdefault(ref, name) if ties else name
-        if known := self._tensors.get(first):
-            if name != first and name not in known.aliases:
-                self._tensors[first] = replace(known, aliases=(*known.aliases, name))
+        if name != first:
+            self._aliases.setdefault(first, {})[name] = None
         else:
             # By this rule the first rank holds it all, and it stands for every rank.
             rule = Rule(chunk=max(prod(ref.shape), 1))
