@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -26,6 +27,8 @@ from asyncckpt.format.conversion import (
 from asyncckpt.format.regions import Shape
 
 _NOTHING = torch.empty(0, device="meta")
+# Stands for whichever dtype a weight has, so that a cast to any real one is refused.
+_OWN_DTYPE = torch.bits8
 
 
 class UntraceableError(Exception):
@@ -79,6 +82,16 @@ class _Calls:
         return tensor
 
     @staticmethod
+    def dtype(tensor: Traced) -> torch.dtype:
+        return _OWN_DTYPE
+
+    @staticmethod
+    def to(tensor: Traced, *args: Any, **kwargs: Any) -> Traced:
+        if [*args, *kwargs.values()] != [_OWN_DTYPE]:
+            raise UntraceableError("calls to on a weight")
+        return tensor
+
+    @staticmethod
     def new_zeros(tensor: Traced, *sizes: Any) -> Traced:
         return traced(Zeros(_sizes(sizes)), _sizes(sizes))
 
@@ -89,6 +102,19 @@ class _Calls:
         length = -(-total // chunks)
         starts = range(0, total, length)
         return tuple(_narrow(tensor, dim, at, min(length, total - at)) for at in starts)
+
+    @staticmethod
+    def split(
+        tensor: Traced, sizes: int | Sequence[int], dim: int = 0
+    ) -> tuple[Traced, ...]:
+        dim = _dim(tensor, dim)
+        total = tensor.sizes[dim]
+        if isinstance(sizes, int):
+            sizes = [min(sizes, total - at) for at in range(0, total, sizes)]
+        if sum(sizes) != total:
+            raise ValueError("the sizes of a split do not add up")
+        ends = zip(accumulate(sizes), sizes, strict=True)
+        return tuple(_narrow(tensor, dim, end - size, size) for end, size in ends)
 
     @staticmethod
     def unbind(tensor: Traced, dim: int = 0) -> tuple[Traced, ...]:
@@ -125,6 +151,18 @@ class _Calls:
         dim = _dim(tensor, start_dim)
         merged = tensor.sizes[dim : _dim(tensor, end_dim) + 1]
         return _reshape(tensor, dim, len(merged), (prod(merged),))
+
+    @staticmethod
+    def unflatten(tensor: Traced, dim: int, sizes: Sequence[int], *_: None) -> Traced:
+        sizes = spliced(tensor.sizes, _dim(tensor, dim), 1, tuple(sizes))
+        return _Calls.reshape(tensor, sizes)
+
+    @staticmethod
+    def stack(tensors: Sequence[Traced], dim: int = 0) -> Traced:
+        dim = range(len(tensors[0].sizes) + 1)[dim]
+        parts = (Reshape(tensor.step, dim, 0, (1,)) for tensor in tensors)
+        step = Cat(tuple(parts), dim)
+        return traced(step, shape_of(step))
 
     @staticmethod
     def cat(tensors: Sequence[Traced], dim: int = 0) -> Traced:

@@ -1,21 +1,137 @@
-"""transformers' conversions, which have yet to be written."""
+"""Fits saved keys to a model of transformers, diffusers or PEFT, as their loads do."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
-from asyncckpt.format.conversion import Step
+from asyncckpt.errors import MismatchError, UnsupportedStateError, format_truncated
+from asyncckpt.format.conversion import Step, Weight, weights_in
 from asyncckpt.format.regions import Shape
+from asyncckpt.load.fitting import hub_adapters, hub_buffers
+from asyncckpt.load.fitting.hub_conversions import ignored, place
+from asyncckpt.load.fitting.hub_models import HubModel, hub_models, live_params
 from asyncckpt.state.models import ModelView
+
+_QUANTIZED = re.compile(
+    r"(\.weight_(scale(_inv)?|packed)|\.qweight|\.absmax|\.SCB|_proj_(blocks|scales))$"
+)
 
 
 def convert_keys(
-    view: ModelView, shapes: Mapping[str, Shape]
+    view: ModelView, shapes: Mapping[str, Shape], *, is_original: bool = False
 ) -> dict[str, Step] | None:
-    return None
+    """Return how each live key is made of the saved ones, or None if nothing changes.
+
+    A saved key that has no place keeps its name. ``is_original`` tells that
+    ``save_pretrained`` wrote the tensors.
+    """
+    live = live_params(view)
+    if not is_original and all(
+        key in live and tuple(live[key].shape) == shape for key, shape in shapes.items()
+    ):
+        return None
+    weights = {key: Weight(key, shape) for key, shape in shapes.items()}
+    steps: dict[str, Step] = {}
+    taken: set[str] = set()
+    for found in hub_models(view):
+        saved = {key: w for key, w in weights.items() if key.startswith(found.outer)}
+        made, dropped = _convert(found, saved, is_original)
+        steps |= made
+        taken |= dropped | {w.name for step in made.values() for w in weights_in(step)}
+    if not taken:
+        return None
+    left = {key: weight for key, weight in weights.items() if key not in taken}
+    if twice := [key for key in left if key in steps]:
+        others = (weight.name for weight in weights_in(steps[twice[0]]))
+        raise MismatchError(
+            f"The checkpoint has {twice[0]} twice: also as "
+            f"{format_truncated(others, 3)}. Nothing was changed."
+        )
+    return steps | left
+
+
+def _convert(
+    found: HubModel, saved: Mapping[str, Weight], is_original: bool
+) -> tuple[dict[str, Step], set[str]]:
+    """Return the steps by live key, and the saved keys that are dropped on purpose."""
+    keys = found.base_keys()
+    has_adapter = hub_adapters.has_adapter(found, saved)
+    if has_adapter:
+        in_file = hub_adapters.adapter_keys(found)
+        exact = {hub_adapters.without_prefix(found, key): [key] for key in found.params}
+        keys = keys | in_file | exact
+    else:
+        for name, copies in hub_adapters.copies(found).items():
+            keys[name] = [*keys.get(name, ()), *copies]
+    wanted = {name: tuple(found.params[live[0]].shape) for name, live in keys.items()}
+    named = {hub_adapters.without_prefix(found, key): w for key, w in saved.items()}
+    placed = place(
+        found, named, wanted, is_original=is_original, renames_only=has_adapter
+    )
+    if has_adapter:
+        chosen = {name: keys[name] for name in placed.steps if name in in_file}
+        hub_adapters.refuse_rival_adapters(found, chosen)
+    elif found.peft and placed.steps:
+        hub_adapters.refuse_changed_base(found)
+    _, unwanted = ignored(found, (), placed.unplaced.values())
+    dropped = {key for key, name in placed.unplaced.items() if name in unwanted}
+    if scales := [
+        key
+        for key in placed.unplaced
+        if key not in dropped and _QUANTIZED.search(key) and found.is_transformers
+    ]:
+        raise UnsupportedStateError(
+            f"The checkpoint is quantized in a way that this model is not: it has "
+            f"{format_truncated(scales, 3)}. Load it with from_pretrained instead."
+        )
+    steps = {
+        key: step
+        for name, step in placed.steps.items()
+        for key in keys.get(name, [found.prefix + name])
+    }
+    return steps, dropped
 
 
 def may_lack(view: ModelView, present: Collection[str]) -> set[str]:
-    return set()
+    """Return the live keys that a file with the ``present`` ones leaves out by design.
+
+    Those that still have empty storage are not among them. A tie that empty storage
+    has broken is refused.
+    """
+    lacking = set()
+    for found in hub_models(view):
+        hub_buffers.refuse_broken_ties(found, present)
+        missing = {key for key in found.params if key not in present}
+        if len(missing) in (0, len(found.params)):
+            continue
+        names, _ = ignored(found, {found.own_name(key) for key in missing}, ())
+        allowed = hub_adapters.left_out(found, present)
+        allowed |= {key for key in missing if found.own_name(key) in names}
+        lacking |= {k for k in allowed & missing if not hub_buffers.is_empty(found, k)}
+    return lacking
 
 
-def missing_buffers(view: ModelView) -> Callable[[], None] | None:
-    return None
+def missing_buffers(
+    view: ModelView, notes: list[str] | None = None
+) -> Callable[[], None] | None:
+    """Return a step that fills the empty buffers that are in no checkpoint."""
+    refills = [
+        refill
+        for found in hub_models(view)
+        for refill in hub_buffers.refills(found, [] if notes is None else notes)
+    ]
+
+    def fill() -> None:
+        for buffer, value in refills:
+            buffer.detach().copy_(value)
+
+    return fill if refills else None
+
+
+def adapter_misfits(view: ModelView, description: Mapping[str, Any]) -> list[str]:
+    """Compare the config that came with an adapter's file with the live adapter's."""
+    config = description.get("adapter", {}).get("config")
+    models = hub_models(view) if isinstance(config, dict) else ()
+    return [text for m in models for text in hub_adapters.changed_settings(m, config)]
