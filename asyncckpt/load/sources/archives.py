@@ -18,6 +18,7 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.limits import MAX_JSON_BYTES
+from asyncckpt.format.regions import flat_index
 from asyncckpt.load.sources import zips
 from asyncckpt.load.sources.contents import WholeTensor
 from asyncckpt.load.sources.files import Blob, read_blobs
@@ -33,6 +34,9 @@ _SMALL_BYTES = 16 << 20
 _NEWEST_VERSION = 10
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _OLD_VERSION = 1001
+
+# Pickles that are just one tensor, with the key of its storage. DCP has many alike.
+_Known = dict[bytes, tuple[str, WholeTensor]]
 
 
 class Archive:
@@ -55,9 +59,10 @@ class Archive:
 def open_all(archives: Iterable[Archive]) -> None:
     """Open many archives in step, so that they share their requests."""
     by_storage: dict[Storage, list[Reading[None]]] = {}
+    known: _Known = {}
     for archive in dict.fromkeys(archives):
         if not archive._values:
-            by_storage.setdefault(archive.storage, []).append(_open(archive))
+            by_storage.setdefault(archive.storage, []).append(_open(archive, known))
     for storage, readings in by_storage.items():
         waiting = [(each, next(each, None)) for each in readings]
         while needs := [(each, blobs) for each, blobs in waiting if blobs]:
@@ -71,18 +76,19 @@ def open_all(archives: Iterable[Archive]) -> None:
 def small_bytes(storage: Storage, tensor: WholeTensor) -> bytes:
     """Read a small tensor's elements in row-major order, and check them."""
     blob, itemsize = tensor.blob, ITEMSIZE[tensor.dtype]
-    size = prod(tensor.shape) * itemsize
-    if size > _SMALL_BYTES:
-        raise DamagedCheckpointError(
-            f"{blob.file} has a tensor of {size:,} bytes where a small one belongs"
-        )
-    if not size:
+    if not (size := prod(tensor.shape) * itemsize):
         return b""
+    span = size
+    if tensor.strides is not None:
+        last = flat_index(tuple(n - 1 for n in tensor.shape), tensor.strides)
+        span = (last + 1) * itemsize
+    if max(size, span) > _SMALL_BYTES:
+        raise DamagedCheckpointError(
+            f"{blob.file} has a large tensor where a small one belongs"
+        )
     start = tensor.offset * itemsize
     if blob.data is None and (blob.crc is None or blob.size > _SMALL_BYTES):
-        steps = zip(tensor.shape, tensor.strides or (), strict=False)
-        span = sum((n - 1) * s for n, s in steps) + 1 if tensor.strides else 0
-        blob, start = blob.part(start, span * itemsize or size), 0
+        blob, start = blob.part(start, span), 0
     (data,) = read_blobs(storage, [blob])
     if blob.crc is not None and crc32(data) != blob.crc:
         raise DamagedCheckpointError(
@@ -131,7 +137,7 @@ def _resume(reading: Reading[None], read: list[bytes]) -> list[Blob] | None:
         return None
 
 
-def _open(archive: Archive) -> Reading[None]:
+def _open(archive: Archive, known: _Known) -> Reading[None]:
     ranges, size = Ranges(archive.blob), archive.blob.size
     ends = [(0, _END_BYTES), (size - _END_BYTES, _END_BYTES)]
     if size <= _KEPT_BYTES + 2 * _END_BYTES:
@@ -139,7 +145,7 @@ def _open(archive: Archive) -> Reading[None]:
     read = yield from ranges.fetch(ends, wide=True)
     head = read[0]
     if head.startswith(zips.MAGIC):
-        value = yield from _read_zip(ranges, read[-1])
+        value = yield from _read_zip(ranges, read[-1], known)
     elif _OLD_MAGIC.to_bytes(10, "little") in head[:32]:
         value = yield from _read_old_format(ranges, head)
     elif head.startswith(b"version https://git-lfs"):
@@ -153,7 +159,7 @@ def _open(archive: Archive) -> Reading[None]:
     archive._values.append(value)
 
 
-def _read_zip(ranges: Ranges, tail: bytes) -> Reading[Any]:
+def _read_zip(ranges: Ranges, tail: bytes, known: _Known) -> Reading[Any]:
     members = yield from zips.read_members(ranges, tail)
     folder = next(iter(members), b"").partition(b"/")[0] + b"/"
     if folder + b"constants.pkl" in members:
@@ -164,7 +170,7 @@ def _read_zip(ranges: Ranges, tail: bytes) -> Reading[Any]:
         raise ranges.damage(
             f"has a pickle over the limit of {MAX_JSON_BYTES >> 20} MiB"
         )
-    has_crcs = pickled.crc != 0  # torch can be told to compute none
+    has_crcs = any(m.crc for m in members.values())  # torch can be told to skip them
     version = members.get(folder + b".data/version") or members.get(folder + b"version")
     order = members.get(folder + b"byteorder")
     wanted = [
@@ -200,7 +206,14 @@ def _read_zip(ranges: Ranges, tail: bytes) -> Reading[Any]:
             )
         return blob
 
-    return unpickle(checked(pickled) or b"", ranges.what, find)
+    if (data := checked(pickled) or b"") in known:
+        key, like = known[data]
+        blob = find(key, like.blob.size)
+        return WholeTensor(like.dtype, like.shape, blob, like.offset, like.strides)
+    value = unpickle(data, ranges.what, find)
+    if isinstance(value, WholeTensor) and len(blobs) == 1:
+        known[data] = next(iter(blobs)), value
+    return value
 
 
 def _check_version(ranges: Ranges, version: bytes) -> None:

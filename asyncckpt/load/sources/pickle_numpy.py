@@ -31,8 +31,11 @@ def called(name: str, args: tuple[Any, ...], budget: Budget) -> Any:
         case (dtype, data) if name in _SCALAR:
             array = _array(data, dtype, (), "C", budget)
             return None if array is None else array[()]
-        case (data, dtype, shape, "C" | "F" as order) if name in _FROM_BUFFER:
+        case (data, dtype, shape, str("C" | "F") as order) if name in _FROM_BUFFER:
             return _array(data, dtype, shape, order, budget)
+        case (data, dtype, shape, str("K"), tuple(axes)) if name in _FROM_BUFFER:
+            array = _array(data, dtype, shape, "C", budget)
+            return None if array is None else array.transpose(axes)
     return None
 
 
@@ -68,6 +71,7 @@ def _array(data: Any, dtype: Any, shape: Any, order: Any, budget: Budget) -> Any
     ):
         return None
     budget.copy(len(data))
+    budget.containers += 1
     flat = numpy.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
     if dtype.kind == "U" and flat.view("u4").max(initial=0) > 0x10FFFF:
         return None

@@ -16,7 +16,9 @@ _NAME_LENGTH = 1000
 _KEYS_PER_CHECK = 256
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _PYTHON_2_TYPES = {"builtins.long": "builtins.int", "builtins.unicode": "builtins.str"}
-_FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (dict, float, int, list, set)}
+_FACTORIES = {
+    f"builtins.{cls.__name__}": cls for cls in (bool, dict, float, int, list, set, str)
+}
 _PLAIN = {
     "_codecs.encode",
     "builtins.bytearray",
@@ -28,7 +30,6 @@ _PLAIN = {
     "collections.OrderedDict",
     "collections.defaultdict",
     "collections.deque",
-    "torch.Size",
 }
 
 
@@ -71,7 +72,9 @@ class Objects:
         if type(function) is not Record or type(args) is not tuple:
             raise ValueError("it calls what cannot be called")
         name, value = function.name, None
-        if name in _PLAIN:
+        if name == "torch.Size" and len(args) == 1 and type(args[0]) is tuple:
+            return args[0]
+        if name in _PLAIN and len(args) <= 2:
             value = self._plain(name, args)
         elif name in pickle_tensors.CALLED:
             value = self._tensors.called(name, args)
@@ -112,19 +115,21 @@ class Objects:
             if type(target) is not Record:
                 raise ValueError("it sets items of what is no dict")
             target = target.items
-        budget, left = self._budget, len(items)
-        if left & 1:
+        budget, size = self._budget, len(items)
+        if size & 1:
             raise ValueError("it has a key without a value")
-        count = budget.items
-        for at in range(0, left, 2):
-            key = items[at]
-            if type(key) is not str:
+        if size > 2 * _KEYS_PER_CHECK:
+            for at in range(0, size, 2 * _KEYS_PER_CHECK):
+                self.update(target, items[at : at + 2 * _KEYS_PER_CHECK])
+            return
+        values = iter(items)
+        for key in values:
+            if type(key) is tuple or type(key) is frozenset:
                 budget.check_key(key)
-            target[key] = items[at + 1]
-            if not (count := count + 1) % _KEYS_PER_CHECK:
-                budget.items = count
-                budget.check()
-        budget.items = count
+            target[key] = next(values)
+        budget.items += size >> 1
+        if budget.items % _KEYS_PER_CHECK < size >> 1:
+            budget.check()
 
     def add(self, target: Any, items: Iterable[Any]) -> set[Any]:
         if type(target) is not set:
@@ -151,14 +156,15 @@ class Objects:
         return value
 
     def _plain(self, name: str, args: tuple[Any, ...]) -> Any:
+        # An empty deque takes ten times the memory of a list.
+        self._budget.containers += 10 if name == "collections.deque" else 1
         match name, *args:
-            case "torch.Size", tuple() as lengths:
-                return lengths
             case ("collections.OrderedDict",):
                 return OrderedDict()
             case "collections.OrderedDict", list() as pairs:  # as Python 2 wrote it
-                if all(type(pair) is list and len(pair) == 2 for pair in pairs):
-                    return self._filled(OrderedDict(), pairs)
+                if any(type(pair) is not list or len(pair) != 2 for pair in pairs):
+                    raise ValueError("it has a key without a value")
+                return self._filled(OrderedDict(), pairs)
             case "collections.Counter", dict() as counts:
                 return self._filled(Counter(), counts.items())
             case "collections.defaultdict", Record(name=factory):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import pickle
 import struct
+import threading
 from itertools import repeat
 from typing import Any
 
@@ -17,12 +18,18 @@ from asyncckpt.load.sources.pickle_limits import Budget
 from asyncckpt.load.sources.pickle_objects import Objects
 from asyncckpt.load.sources.pickle_tensors import FindStorage
 from asyncckpt.load.sources.records import Record
+from asyncckpt.threads import collector_paused
 
 __all__ = ["CutPickleError", "Record", "unpickle", "unpickle_at"]
 
 _PROTOCOL = 5
 _OPCODES_PER_CHECK = 1024
+_OPEN_MARKS = 10_000  # Records may nest deeper than plain values.
 _INT_BYTES = 1024  # Python refuses to print a number that is much longer.
+_LARGE_BYTES = 1 << 20
+_one_large_pickle = (
+    threading.Lock()
+)  # Pauses that overlap could leave the collector off.
 _uint32, _int32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _double = struct.Struct(">d").unpack_from
 
@@ -44,10 +51,18 @@ def unpickle_at(
 ) -> tuple[Any, int]:
     """Return the value of the pickle that starts at ``at``, and where it ends."""
     machine = _Machine(data, at, what, find)
+    if len(data) < _LARGE_BYTES:
+        return _run(machine)
+    with _one_large_pickle, collector_paused():
+        return _run(machine)
+
+
+def _run(machine: _Machine) -> tuple[Any, int]:
+    what = machine.budget.what
     try:
         value = machine.run()
     except (IndexError, OverflowError, TypeError, ValueError, struct.error) as error:
-        if machine.at >= len(data):
+        if machine.at >= len(machine.data):
             raise CutPickleError(f"{what} has a pickle that is cut short") from None
         reason = (
             "it uses a value that is absent" if type(error) is IndexError else error
@@ -72,62 +87,75 @@ class _Machine:
         self.objects = Objects(self.budget, self.memo, find)
 
     def run(self) -> Any:
-        """Run the frequent opcodes in line, by number and most frequent first.
+        """Run the frequent opcodes in line, and the most frequent sequences at once.
 
         A slice past the end is short, but reading the next opcode then fails.
         """
         data, at, memo, outer = self.data, self.at, self.memo, self.outer
         budget, objects = self.budget, self.objects
         stack: list[Any] = []
-        made = 0  # containers, without the tuples that only carry a call's arguments
+        top: Any
+        made = 0  # tuples and dicts, most of which only serve to make something else
         try:
             while True:
                 for _ in repeat(None, _OPCODES_PER_CHECK):
                     code = data[at]
                     at += 1
-                    if code == 0x94:  # MEMOIZE
-                        memo.append(stack[-1])
-                    elif code == 0x68:  # BINGET
+                    if code == 0x68:  # BINGET
+                        stack.append(memo[data[at]])
                         at += 1
-                        stack.append(memo[data[at - 1]])
                     elif code == 0x4B:  # BININT1
+                        stack.append(data[at])
                         at += 1
-                        stack.append(data[at - 1])
                     elif code == 0x6A:  # LONG_BINGET
                         at += 4
                         stack.append(memo[_uint32(data, at - 4)[0]])
-                    elif code == 0x71:  # BINPUT
-                        at += 1
-                        self._put(data[at - 1], stack[-1])
-                    elif code == 0x72:  # LONG_BINPUT
-                        at += 4
-                        self._put(_uint32(data, at - 4)[0], stack[-1])
-                    elif code == 0x28:  # MARK
-                        outer.append(stack)
-                        budget.items += len(stack)
-                        stack = []
-                    elif code == 0x52:  # REDUCE
-                        top = stack.pop()
-                        stack[-1] = objects.call(stack[-1], top)
-                    elif code == 0x85:  # TUPLE1
-                        stack[-1] = (stack[-1],)
-                        made += 1
+                    elif code > 0x71:
+                        if code == 0x86:  # TUPLE2
+                            top = stack.pop()
+                            stack[-1] = (stack[-1], top)
+                            made += 1
+                        elif code == 0x94:  # MEMOIZE
+                            memo.append(stack[-1])
+                        elif code == 0x85:  # TUPLE1
+                            top = (stack.pop(),)
+                            made += 1
+                            if data[at : at + 3] == b"\x94R\x94":  # to call with
+                                at += 3
+                                memo.append(top)
+                                stack[-1] = top = objects.call(stack[-1], top)
+                                memo.append(top)
+                            else:
+                                stack.append(top)
+                        elif code == 0x75:  # SETITEMS
+                            top, stack = stack, outer.pop()
+                            objects.update(stack[-1], top)
+                        elif code == 0x72:  # LONG_BINPUT
+                            at += 4
+                            self._put(_uint32(data, at - 4)[0], stack[-1])
+                        elif code == 0x8C:  # SHORT_BINUNICODE
+                            start, at = at + 1, at + 1 + data[at]
+                            stack.append(str(data[start:at], "utf-8", "surrogatepass"))
+                        elif code == 0x89:  # NEWFALSE
+                            stack.append(False)
+                        elif code == 0x74:  # TUPLE
+                            top, stack = stack, outer.pop()
+                            stack.append(tuple(top))
+                            budget.items += len(top)
+                            made += 1
+                        else:
+                            stack, at = self._rare(at, stack)
                     elif code == 0x29:  # EMPTY_TUPLE
-                        stack.append(())
-                    elif code == 0x86:  # TUPLE2
-                        top = stack.pop()
-                        stack[-1] = (stack[-1], top)
-                        made += 1
-                    elif code == 0x7D:  # EMPTY_DICT
-                        stack.append({})
-                        made += 1
-                    elif code == 0x75:  # SETITEMS
-                        top, stack = stack, outer.pop()
-                        budget.items -= len(stack)
-                        objects.update(stack[-1], top)
-                    elif code == 0x81:  # NEWOBJ
-                        top = stack.pop()
-                        stack[-1] = objects.instance(stack[-1], top)
+                        if data[at : at + 5] == b"\x81\x94}\x94(":  # to start an object
+                            at += 5
+                            stack[-1] = top = objects.instance(stack[-1], ())
+                            stack.append({})
+                            memo += top, stack[-1]
+                            outer.append(stack)
+                            stack = []
+                            made += 1
+                        else:
+                            stack.append(())
                     elif code == 0x62:  # BUILD
                         top = stack.pop()
                         stack[-1] = objects.build(stack[-1], top)
@@ -137,46 +165,37 @@ class _Machine:
                     elif code == 0x4A:  # BININT
                         at += 4
                         stack.append(_int32(data, at - 4)[0])
-                    elif code == 0x8C:  # SHORT_BINUNICODE
-                        start = at + 1
-                        at = start + data[at]
-                        stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+                    elif code == 0x71:  # BINPUT
+                        self._put(data[at], stack[-1])
+                        at += 1
+                    elif code == 0x28:  # MARK
+                        outer.append(stack)
+                        stack = []
+                    elif code == 0x52:  # REDUCE
+                        top = stack.pop()
+                        stack[-1] = objects.call(stack[-1], top)
                     elif code == 0x58:  # BINUNICODE
                         start = at = at + 4
                         at += _uint32(data, at - 4)[0]
-                        stack.append(data[start:at].decode("utf-8", "surrogatepass"))
-                    elif code == 0x4E:  # NONE
-                        stack.append(None)
-                    elif code == 0x89:  # NEWFALSE
-                        stack.append(False)
-                    elif code == 0x74:  # TUPLE
-                        top, stack = stack, outer.pop()
-                        budget.items += len(top) - len(stack)
-                        stack.append(tuple(top))
-                        made += 1
-                    elif code == 0x51:  # BINPERSID
-                        stack[-1] = objects.persistent(stack[-1])
-                    elif code == 0x47:  # BINFLOAT
-                        at += 8
-                        stack.append(_double(data, at - 8)[0])
+                        stack.append(str(data[start:at], "utf-8", "surrogatepass"))
                     elif code == 0x2E:  # STOP
                         if outer or len(stack) != 1:
                             at -= 1
                             raise ValueError("it stops before its value is whole")
                         return stack[0]
                     else:
-                        self.at = at
-                        try:
-                            stack = self._rare(data[at - 1 : at], stack)
-                        finally:
-                            at = self.at
-                # What is built includes the arguments of calls and the marks.
-                budget.check(
-                    (made + len(outer) + len(objects.records)) // 4,
-                    max(len(stack), len(memo) // 2),
-                )
+                        stack, at = self._rare(at, stack)
+                self._check(stack, made)
         finally:
-            self.at = at
+            self.at = max(self.at, at)
+
+    def _check(self, stack: list[Any], made: int) -> None:
+        if len(self.outer) > _OPEN_MARKS:
+            raise ValueError("it nests too deeply")
+        self.budget.check(
+            (made + len(self.objects.records)) // 4,
+            max(len(stack) + sum(map(len, self.outer)), len(self.memo) // 2),
+        )
 
     def _put(self, index: int, value: Any) -> None:
         memo = self.memo
@@ -189,10 +208,20 @@ class _Machine:
         else:
             raise ValueError("it numbers its values out of order")
 
-    def _rare(self, code: bytes, stack: list[Any]) -> list[Any]:
-        """Run any other opcode, and return the stack to go on with."""
-        objects = self.objects
-        match code:
+    def _rare(self, at: int, stack: list[Any]) -> tuple[list[Any], int]:
+        """Run the opcode before ``at``. Return the stack and place to go on with."""
+        self.at, objects = at, self.objects
+        match code := self.data[at - 1 : at]:
+            case pickle.BINPERSID:
+                stack[-1] = objects.persistent(stack[-1])
+            case pickle.NONE:
+                stack.append(None)
+            case pickle.BINFLOAT:
+                stack.append(_double(self._take(8))[0])
+            case pickle.EMPTY_DICT:
+                stack.append(self._counted({}))
+            case pickle.NEWOBJ:
+                stack[-2:] = [objects.instance(stack[-2], stack[-1])]
             case pickle.GLOBAL:
                 stack.append(objects.named(self._line(), self._line()))
             case pickle.PROTO:
@@ -237,11 +266,10 @@ class _Machine:
                 stack.append(objects.named("copyreg", f"extension_{number}"))
             case _ if code in _END_A_MARK:
                 items, stack = stack, self.outer.pop()
-                self.budget.items -= len(stack)
                 self._since_mark(code, items, stack)
             case _:
                 stack.append(self._constant(code))
-        return stack
+        return stack, self.at
 
     def _since_mark(self, code: bytes, items: list[Any], stack: list[Any]) -> None:
         objects = self.objects

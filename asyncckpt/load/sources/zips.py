@@ -31,6 +31,7 @@ _EXTRA = struct.Struct("<HH")
 _IN_EXTRA = 0xFFFFFFFF
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
 _ALIGNMENT = 64
+_MOST_EXTRA_BYTES = 32 + _ALIGNMENT  # zip64's field, and the padding
 _MAX_MEMBERS = 1 << 20
 
 
@@ -206,7 +207,7 @@ def _aligned_place(member: Member) -> int:
         latest = member.end - member.size
         if latest % _ALIGNMENT in (16, 24):
             at = latest - latest % _ALIGNMENT
-            return at if earliest < at <= earliest + 0xFFFF else 0
+            return at if earliest < at <= earliest + _MOST_EXTRA_BYTES else 0
     return 0
 
 
