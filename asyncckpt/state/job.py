@@ -108,6 +108,12 @@ class Job:
         ]
 
     @property
+    def registered(self) -> list[str]:
+        """The name of each object given to ``register_for_checkpointing``, in order."""
+        names = {id(obj): name for name, obj in self.named_objects}
+        return [names.get(id(obj), "") for obj in self._source.registered]
+
+    @property
     def roots(self) -> list[object]:
         """The objects that tell this job from another: its models, if it has any."""
         models: list[object] = [view.root for view in self.models]

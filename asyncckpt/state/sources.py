@@ -137,6 +137,15 @@ class Source:
         return self.accelerator._dataloaders if self.accelerator else []
 
     @property
+    def registered(self) -> list[Any]:
+        """The objects given to ``register_for_checkpointing``, without wrappers."""
+        given = self.accelerator._custom_objects if self.accelerator else ()
+        return [
+            strategies.unwrap(obj) if _kind(obj) == "model" else obj
+            for obj in map(_unwrapped, given)
+        ]
+
+    @property
     def device(self) -> torch.device:
         """The device whose random numbers this rank draws."""
         if self.accelerator and self.accelerator.device.type != "cpu":

@@ -12,7 +12,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
@@ -39,6 +39,7 @@ Result = TypeVar("Result")
 _FEWEST_ATTEMPTS = 4
 _MOST_DISK_ATTEMPTS = 6
 _MOST_READS = 16
+_RANGES_IN_ATTEMPT = 32
 _CLEAN_UP_SECONDS = 10.0
 # For each cloud's protocol: its fsspec package, and our module and class for it.
 _AZURE = "adlfs", "azure", "AzureClient"
@@ -248,6 +249,28 @@ class Storage:
         if out:
             read = partial(self._ready().read_into, file, offset, out)
             self._retry(f"read {file}", read, lends_memory=True)
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+        """`read_into` for many small ranges, side by side."""
+        if not self.location.is_local:
+            in_parallel(lambda r: self.read_into(*r), ranges, self.read_concurrency)
+            return
+        # An attempt's thread costs more than a small read from a disk, so they share.
+        backend, wanted = self._ready(), [r for r in ranges if len(r[2])]
+        count = max(-(-len(wanted) // self.read_concurrency), _RANGES_IN_ATTEMPT)
+
+        def read_batch(start: int) -> None:
+            batch = [
+                (self.location / n, a, o) for n, a, o in wanted[start : start + count]
+            ]
+
+            def attempt(watchdog: Watchdog) -> None:
+                for file, offset, out in batch:
+                    backend.read_into(file, offset, out, watchdog)
+
+            self._retry(f"read {batch[0][0].parent}", attempt, lends_memory=True)
+
+        in_parallel(read_batch, range(0, len(wanted), count), self.read_concurrency)
 
     def read(self, name: str, limit: int) -> bytes:
         """Return the whole file, or ``limit + 1`` bytes of one that is too long."""

@@ -5,11 +5,13 @@ import copy
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import SGD, Adafactor, Adam, AdamW, NAdam, RMSprop, lr_scheduler
 
 from asyncckpt import AsyncCheckpointer, MismatchError, UsageError, open_checkpoint
+from tests.support.accelerators import forget_accelerate
 from tests.support.dcp_loops import AppState, Models, Optimizers
 from tests.support.strategies import adamw
 from tests.support.tiny import CONTEXT, VOCAB, TinyLM
@@ -312,3 +314,35 @@ def test_it_is_opened_under_our_names(tmp_path):
     assert torch.equal(checkpoint.read("model/pos.weight"), weight)
     moment = checkpoint.read("optimizer/model/pos.weight/exp_avg")
     assert torch.equal(moment, saved.optimizer.state[weight]["exp_avg"])
+
+
+class Counter:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_registered_objects_are_matched_by_their_order(tmp_path):
+    def build(seed):
+        forget_accelerate()
+        accelerator, job = Accelerator(cpu=True), Job(seed)
+        model, _ = accelerator.prepare(job.model, job.optimizer)
+        average, counter = nn.Linear(2, 2), Counter()
+        accelerator.register_for_checkpointing(job.scheduler, model, average, counter)
+        return accelerator, job, average, counter
+
+    accelerator, saved, average, counter = build(0)
+    counter.count = 7
+    saved.train(0, 3)
+    accelerator.save_state(tmp_path / "old")
+    accelerator, resumed, new_average, new_counter = build(1)
+    notes = AsyncCheckpointer(accelerator, tmp_path).load(tmp_path / "old").notes
+    forget_accelerate()
+    assert not [note for note in notes if "object" in note or "was given" in note]
+    assert new_counter.count == 7
+    assert_equal(average, new_average)
+    assert_goes_on_alike(saved, resumed)

@@ -115,6 +115,12 @@ class Fit:
         if not isinstance(self.tree, dict):
             raise DamagedCheckpointError("its state_dicts are malformed")
         self.found = find_state_dicts(self.tree, imported.kinds)
+        self._exports = {
+            each: component.export
+            for each in self.found
+            if (component := self.saved.manifest.components.get(each.name))
+        }
+        self._name_registered()
         self.notes += imported.notes
         self._owners: dict[StateDict, str] = {}
         self.optimizer = cache(self._optimizer)
@@ -171,6 +177,10 @@ class Fit:
                 )
         return {key: key for key, new in renamed.items() if not new} | found
 
+    def export_of(self, found: StateDict) -> dict[str, Any]:
+        """Return what the configs beside a model's weights say of it."""
+        return self._exports.get(found, {})
+
     def is_readable(self, name: str, value: Any) -> bool:
         if unread := unread_in(value):
             self.refuse(name, UNREADABLE, f"{name} holds a {unread}")
@@ -183,6 +193,24 @@ class Fit:
     def account_for(self, value: Any) -> None:
         """Do not report the tensors in ``value`` as left over."""
         self.accounted.update(stored_names(value))
+
+    def _name_registered(self) -> None:
+        """Name the objects that ``register_for_checkpointing`` has numbered."""
+        if not self.saved.manifest.strategy.startswith("accelerate"):
+            return
+        by_name, kinds = {each.name: each for each in self.found}, self.job.kinds
+        moved = {}
+        for number, name in enumerate(self.job.registered):
+            if found := by_name.pop(f"object_{number}" if number else "object", None):
+                del self.tree[found.path[0]]
+                moved[name] = found
+        for name, found in moved.items():
+            if (
+                name and name not in by_name
+            ):  # Else it was prepared too, and saved twice.
+                found.name, found.path, found.kind = name, (name,), kinds[name]
+                by_name[name], self.tree[name] = found, found.value
+        self.found = list(by_name.values())
 
     def _is_called(self, found: StateDict, live: str) -> bool:
         kind = self.job.kinds[live]

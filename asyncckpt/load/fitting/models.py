@@ -60,7 +60,14 @@ def model_entries(
     entries = {live: saved[key] for live, key in fit.live_keys(saved, keys).items()}
     tensors = {key: each for key, each in entries.items() if isinstance(each, Stored)}
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
-    if view is None or (steps := hub.convert_keys(view, shapes)) is None:
+    if view is None:
+        return entries
+    export = fit.export_of(found)
+    if changed := hub.adapter_misfits(view, export):
+        fit.misfits["The adapter's settings differ"] += changed
+    # An obstacle means that the config lay beside weights of some other origin.
+    is_original = export.get("original") == {}
+    if (steps := hub.convert_keys(view, shapes, is_original=is_original)) is None:
         return entries
     result = {key: value for key, value in entries.items() if key not in tensors}
     for key, step in steps.items():

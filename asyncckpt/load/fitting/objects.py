@@ -97,8 +97,11 @@ def _scaler(fit: Fit, member: Member) -> Any:
 def _counters(fit: Fit, member: Member) -> Any:
     live = member.obj.state_dict()
     saved = _saved_counters(fit, "deepspeed" if member.engine else "accelerator")
-    if saved:
-        return {"accumulation": live["accumulation"]} | saved
+    if saved and member.engine:
+        return saved
+    if type(step := saved.get("step")) is int:
+        # No gradients were saved, so the next update must get all its micro-batches.
+        return live | {"step": step - step % live["accumulation"]}
     if not (member.engine and any(each.kind == "optimizer" for each in fit.found)):
         return None
     state: dict[str, Any] = {"updates": fit.saved.manifest.step}

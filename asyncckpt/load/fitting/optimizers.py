@@ -101,10 +101,11 @@ def _is_alike(fit: Fit, view: OptimizerView, saved: OptimizerState) -> bool:
     """Tell by the keys of its state and options whether the class could be this one."""
     theirs = {option for group in saved.groups for option in group.options}
     ours = set(getattr(view.inner, "defaults", {}))
+    if theirs <= {"step", _DECOUPLED}:  # DeepSpeed's elastic checkpoints have none.
+        ours = set()
     states = [state for state in saved.state.values() if state]
     keys = {key for state in states for key in state if state[key] is not None}
     if family := view.family:
-        # Schedulers that cycle the momentum add these to any optimizer.
         is_alike = all((o in theirs) == (o in ours) for o in _TELLING if ours) and (
             not states or _is_of(family, keys)
         )

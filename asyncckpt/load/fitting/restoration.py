@@ -66,7 +66,7 @@ class ImportedRestoration(Restoration):
             del context.misfits[reason]
         super().plan(self._own_claims)
         for view in (view for view in context.job.models if view.name in self._names):
-            if renew := hub.missing_buffers(view):
+            if renew := hub.missing_buffers(view, context.notes):
                 context.preparations.append((view.name, lambda step=renew: step))  # type: ignore[misc]
         unused = [f.name for f in fit.found if f.name not in claims.components]
         self._note_losses([n for n in unused if n not in ("accelerator", "deepspeed")])
@@ -148,11 +148,12 @@ class ImportedRestoration(Restoration):
                 "The checkpoint has no RNG state, so random draws such as dropout "
                 "differ from the saved run's."
             )
-        self.notes.append(
-            "Another tool's checkpoint has no position for batches(), which starts at "
-            "its first epoch. docs/migration.md shows how to go on from the right "
-            "sample."
-        )
+        if not fit.job.positions.has_loader:  # or the program has gone there itself
+            self.notes.append(
+                "Another tool's checkpoint has no position for batches(), which starts "
+                "at its first epoch. docs/migration.md shows how to go on from the "
+                "right sample."
+            )
 
 
 def _as_ours(fit: Fit) -> Saved:

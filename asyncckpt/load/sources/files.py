@@ -13,7 +13,6 @@ from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.format.limits import MAX_JSON_BYTES, excess
 from asyncckpt.load.sources import hub_cache
 from asyncckpt.storage import Entry, Storage
-from asyncckpt.threads import in_parallel
 
 _T = TypeVar("_T")
 # Small ranges this close together are read by one request, up to this length.
@@ -135,14 +134,16 @@ def read_blobs(storage: Storage, blobs: Sequence[Blob]) -> list[bytes]:
         stop = max(stop, end)
         requests[-1].append(number)
 
-    def read(numbers: list[int]) -> None:
-        first = blobs[numbers[0]]
-        end = max(blobs[n].at + blobs[n].size for n in numbers)
-        data = memoryview(bytearray(end - first.at))
-        storage.read_into(first.file, first.at, data)
+    reads = []
+    for numbers in requests:
+        first, end = (
+            blobs[numbers[0]],
+            max(blobs[n].at + blobs[n].size for n in numbers),
+        )
+        reads.append((first.file, first.at, memoryview(bytearray(end - first.at))))
+    storage.read_ranges(reads)
+    for numbers, (_, start, data) in zip(requests, reads, strict=True):
         for number in numbers:
-            at = blobs[number].at - first.at
+            at = blobs[number].at - start
             found[number] = bytes(data[at : at + blobs[number].size])
-
-    in_parallel(read, requests, storage.read_concurrency)
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache
 from math import prod
 
 import msgspec
@@ -23,7 +23,8 @@ from asyncckpt.format.limits import MAX_INT, MAX_RANKS
 from asyncckpt.format.manifest import IMPORTED, Index, IndexFile, Manifest, Saved
 from asyncckpt.format.names import index_name
 from asyncckpt.format.pieces import Component, ReadItem
-from asyncckpt.format.regions import overlap
+from asyncckpt.format.regions import overlap, whole
+from asyncckpt.format.shards import PAGE
 from asyncckpt.load.plan import ReadCopy, Span, join_copies, live_strides
 from asyncckpt.load.sources import archives
 from asyncckpt.load.sources.contents import Contents, CutTensor, Part, WholeTensor
@@ -48,7 +49,7 @@ class ForeignSource:
         self.index = cache(self._index)
         listed = ListedContents(contents)
         name, ranks = (storage.location / folder.name).name, contents.world_size
-        step = listed.step(name, partial(archives.scalar, storage))
+        step = listed.step(name, self._number)
         if not (0 < ranks <= MAX_RANKS and 0 <= step <= MAX_INT):
             raise DamagedCheckpointError("its step or its number of ranks is invalid")
         try:
@@ -84,6 +85,12 @@ class ForeignSource:
     def naming_damage(self) -> AbstractContextManager[None]:
         return naming_damage(self.storage, self.folder)
 
+    def _number(self, value: object) -> object:
+        """Return a tensor without dimensions as a number, and the rest as it is."""
+        if isinstance(value, CutTensor) and not value.shape:
+            value = next((part.locate() for part in value.parts(whole(()))), None)
+        return archives.scalar(self.storage, value)
+
     def _index(self, rank: int) -> Index:
         found = dict(self._values)
         if self._rng:
@@ -111,7 +118,9 @@ class ForeignSource:
         return [
             span
             for blob in sorted(by_blob, key=lambda blob: (blob.file, blob.at))
-            for span in join_copies(blob, by_blob[blob], BLOCK_BYTES)
+            for span in join_copies(
+                blob, by_blob[blob], PAGE if blob.crc is None else BLOCK_BYTES
+            )
         ]
 
     def _parts(self, item: ReadItem) -> list[Part]:
