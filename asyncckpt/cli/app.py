@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from asyncckpt.cli.copy import copy
 from asyncckpt.cli.diff import diff
 from asyncckpt.cli.export import export
 from asyncckpt.cli.gc import gc
@@ -22,7 +23,7 @@ from asyncckpt.errors import CheckpointError, describe_error
 
 app = typer.Typer(
     name="asyncckpt",
-    help="List, check, compare, export and clean up checkpoints.",
+    help="List, check, compare, export, copy and clean up checkpoints.",
     epilog="Exit codes: 0 fine, 1 damage or a difference, 2 wrong usage, 3 no such "
     "checkpoint, 4 any other failure.",
     no_args_is_help=True,
@@ -91,5 +92,5 @@ def _reported(command: Callable[..., Exit], arguments: dict[str, Any]) -> Exit:
         return exit_code(error)
 
 
-for _command in (ls, inspect, verify, diff, export, gc):
+for _command in (ls, inspect, verify, diff, export, copy, gc):
     app.command()(_guarded(_command))

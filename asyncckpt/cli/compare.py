@@ -1,40 +1,34 @@
-"""Compares two checkpoints' contents, a window at a time."""
+"""Compares two checkpoints' tensors and Python values, by their names."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from msgspec import Raw
-from torch import Tensor
 
-from asyncckpt.cli import stages
+from asyncckpt.cli import forms, stages
 from asyncckpt.cli.output import shape_text
+from asyncckpt.cli.tally import Difference, tally_pairs
+from asyncckpt.errors import format_truncated
 from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
 from asyncckpt.format.pieces import TensorInfo
-from asyncckpt.load import stream
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.verify import Progress
 
-_ELEMENTS_AT_ONCE = 1 << 20  # Each is held several times over, in double precision.
 _Key = tuple[str, int]  # a tensor's name, and the rank that stored it apart
+_Tensors = dict[str, TensorInfo]
+# Of these, each tool records more or less. Other objects record what they like.
+_PARTLY_RECORDED = ("optimizer", "counters", "rng")
 
 
 @dataclass
-class Difference:
-    """``kind`` is added, removed, shape, dtype, values, state or per-rank."""
-
-    name: str
-    kind: str
-    detail: str
-    changed: int | None = None  # elements
-    max_abs: float | None = None
-    relative: float | None = None  # the difference's norm over the first tensor's
-    rank: int | None = None  # None for a shared tensor, and for rank 0's own
+class Comparison:
+    count: int = 0  # of the tensors and objects
+    differences: list[Difference] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)  # what one tool does not keep
 
 
 def compare(
@@ -42,37 +36,113 @@ def compare(
     second: CheckpointSource,
     is_selected: Callable[[str], bool],
     progress: Progress | None,
-) -> tuple[int, list[Difference]]:
-    """Return how many tensors and objects were compared, and those that differ."""
+) -> Comparison:
     for reader in (first, second):
         with reader.naming_damage():
             reader.fetch_indexes(range(reader.manifest.world_size))
+    objects = first.manifest.components | second.manifest.components
+    chosen = list(filter(is_selected, objects))
+    result = Comparison(len(chosen))
+    if first.manifest.is_imported or second.manifest.is_imported:
+        sides = forms.align(first, second)
+        ones, others = (_comparable(*pair, chosen) for pair in (sides, sides[::-1]))
+        states = [_compare_forms(name, *sides, result) for name in chosen]
+        result.not_compared += _ranks_copies(first, second, is_selected)
+    else:
+        ones, others = first.saved.tensors, second.saved.tensors
+        is_resplit = stages.are_split_apart(first, second)
+        states = [_compare_state(n, first, second, is_resplit) for n in chosen]
     found: dict[_Key, Difference | None] = {}
     pairs: dict[tuple[TensorInfo, TensorInfo], list[_Key]] = {}  # ties are read once
-    for (name, rank), one, other in _side_by_side(first, second):
+    for (name, rank), one, other in _side_by_side(first, second, ones, others):
         if is_selected(name):
             found[name, rank] = _unlike(name, one, other, first, second)
             if one and other and not found[name, rank]:
                 pairs.setdefault((one, other), []).append((name, rank))
-    tallies = _tally(first, second, list(pairs), progress)
+    tallies = tally_pairs(first, second, list(pairs), progress)
+    is_imported = first.manifest.is_imported or second.manifest.is_imported
     for (pair, tied), tally in zip(pairs.items(), tallies, strict=True):
-        if tally.changed or pair[0].dtype != pair[1].dtype:
+        # One tool counts steps in an integer, and another in a float.
+        is_count = is_imported and "counter" in (pair[0].kind, pair[1].kind)
+        if tally.changed or (pair[0].dtype != pair[1].dtype and not is_count):
             found |= {key: tally.difference(key[0], *pair) for key in tied}
-    objects = first.manifest.components | second.manifest.components
-    chosen = list(filter(is_selected, objects))
-    is_resplit = stages.are_split_apart(first, second)
-    states = filter(
-        None, (_compare_state(n, first, second, is_resplit) for n in chosen)
-    )
     tensors = [replace(d, rank=rank or None) for (_, rank), d in found.items() if d]
-    return len({name for name, _ in found}) + len(chosen), [*tensors, *states]
+    result.count += len({name for name, _ in found})
+    result.differences = [*tensors, *filter(None, states)]
+    return result
+
+
+def _comparable(side: forms.Side, opposite: forms.Side, chosen: list[str]) -> _Tensors:
+    """Leave out the tensors of an object that is reported as missing altogether."""
+    missing = set(chosen) - opposite.components.keys()
+    return {n: t for n, t in side.tensors.items() if side.owner(n) not in missing}
+
+
+def _ranks_copies(
+    first: CheckpointSource,
+    second: CheckpointSource,
+    is_selected: Callable[[str], bool],
+) -> list[str]:
+    """Another tool keeps one copy of a tensor that each of our ranks may have."""
+    names = {
+        name
+        for reader in (first, second)
+        for rank in range(1, reader.manifest.world_size)
+        for name, tensor in _stored_by(reader, rank).items()
+        if is_selected(name) and tensor.kind != "counter"
+        if reader.saved.tensors.get(name, tensor) != tensor
+    }
+    listed = format_truncated(sorted(names), 3)
+    return [f"the other ranks' copies of {listed}"] if names else []
+
+
+def _compare_forms(
+    name: str, one: forms.Side, other: forms.Side, result: Comparison
+) -> Difference | None:
+    """Compare the values that both keep for an object, whatever their form."""
+    if name not in one.components or name not in other.components:
+        side = one if name in one.components else other
+        is_empty = not side.leaves(name, 0) and name not in map(
+            side.owner, side.tensors
+        )
+        return None if is_empty else _one_sided(name, is_added=side is other)
+    same_world = _have_same_ranks(one.source, other.source)
+    kind, lone = one.components[name].kind, set[str]()
+    compared = set()
+    for rank in range(one.source.manifest.world_size if same_world else 1):
+        packed = tuple(
+            bytes(side.source.index(rank).values.get(name, b""))
+            for side in (one, other)
+        )
+        if packed in compared:
+            continue
+        compared.add(packed)
+        ones, others = one.leaves(name, rank), other.leaves(name, rank)
+        apart = ones.keys() ^ others.keys()
+        unequal = {path for path in ones.keys() - apart if ones[path] != others[path]}
+        if kind in _PARTLY_RECORDED:
+            lone |= _keys(apart)
+        else:
+            unequal |= apart
+        if unequal:
+            detail = f"Python values: {format_truncated(sorted(_keys(unequal)), 4)}"
+            return Difference(name, "state", detail, rank=rank or None)
+    if lone:
+        listed = format_truncated(sorted(lone), 6)
+        result.not_compared.append(f"{name}'s {listed}, which only one of them has")
+    if kind == "rng" and not same_world:
+        result.not_compared.append(f"the other ranks' {name}")
+    return None
+
+
+def _keys(paths: set[tuple[str, ...]]) -> set[str]:
+    return {path[0] if path else "value" for path in paths}
 
 
 def _side_by_side(
-    first: CheckpointSource, second: CheckpointSource
+    first: CheckpointSource, second: CheckpointSource, ones: _Tensors, others: _Tensors
 ) -> Iterator[tuple[_Key, TensorInfo | None, TensorInfo | None]]:
     """Yield the shared tensors of both, then those that each rank stored for itself."""
-    ones, others = first.saved.tensors, second.saved.tensors
     listed = set()
     for name in ones | others:
         one, other = ones.get(name), others.get(name)
@@ -84,8 +154,12 @@ def _side_by_side(
         own, other_own = _stored_by(first, rank), _stored_by(second, rank)
         for name in own | other_own:
             one, other = own.get(name), other_own.get(name)
-            is_new = (one and name not in ones) or (other and name not in others)
-            is_listed = (name, rank) in listed or (one and one == ones.get(name))
+            is_new = (one and name not in first.saved.tensors) or (
+                other and name not in second.saved.tensors
+            )
+            is_listed = (name, rank) in listed or (
+                one and one == first.saved.tensors.get(name)
+            )
             if not is_listed and (is_new or (one and other and same_world)):
                 yield (name, rank), one, other
 
@@ -164,72 +238,3 @@ def _values(reader: CheckpointSource, name: str, rank: int) -> dict[str, Any]:
     with reader.naming_damage():
         packed = reader.index(rank).values.get(name, b"{}")
         return {k: bytes(v) for k, v in values.parse(packed, dict[str, Raw]).items()}
-
-
-@dataclass
-class _Tally:
-    changed: int = 0
-    max_abs: float = 0.0
-    squares: float = 0.0
-    first_squares: float = 0.0
-
-    def add(self, one: Tensor, other: Tensor, has_numbers: bool) -> None:
-        if one.dtype == other.dtype:  # by bits: NaN equals itself, and -0.0 is not 0.0
-            a, b = (part.view(torch.uint8).view(len(part), -1) for part in (one, other))
-            unequal = None if torch.equal(a, b) else (a != b).any(dim=1)
-        else:
-            unequal = _wide(one) != _wide(other)
-        if unequal is not None:
-            self.changed += int(unequal.count_nonzero())
-        if not has_numbers:
-            return
-        wide = _wide(one)
-        self.first_squares += float(torch.linalg.vector_norm(wide).square())
-        if unequal is not None:
-            gaps = (wide - _wide(other)).abs().masked_fill_(~unequal, 0)
-            largest = float(gaps.max())
-            if largest > self.max_abs or math.isnan(largest):
-                self.max_abs = largest
-            self.squares += float(gaps.dot(gaps))
-
-    def difference(self, name: str, one: TensorInfo, other: TensorInfo) -> Difference:
-        kind, detail = "values", f"{self.changed:,} of {math.prod(one.shape):,} values"
-        if one.dtype != other.dtype:
-            kind, detail = "dtype", f"{one.dtype} to {other.dtype}, {detail}"
-        if one.dtype not in SAFETENSORS_NAME:
-            return Difference(name, kind, detail, self.changed)
-        relative = None
-        if self.first_squares:
-            relative = math.sqrt(self.squares / self.first_squares)
-        return Difference(name, kind, detail, self.changed, self.max_abs, relative)
-
-
-def _wide(part: Tensor) -> Tensor:
-    return part.to(torch.complex128 if part.is_complex() else torch.float64)
-
-
-def _tally(
-    first: CheckpointSource,
-    second: CheckpointSource,
-    pairs: list[tuple[TensorInfo, TensorInfo]],
-    progress: Progress | None,
-) -> list[_Tally]:
-    ones, others = [one for one, _ in pairs], [other for _, other in pairs]
-    tallies = [_Tally() for _ in pairs]
-    done, total = 0, sum(tensor.nbytes for tensor in ones)
-    window_bytes = stream.window_for(first.manifest, second.manifest)
-    for window in stream.windows((stream.size_of(*p) for p in pairs), window_bytes):
-        for (number, _, _), one, other in zip(
-            window,
-            stream.read_window(first, ones, window),
-            stream.read_window(second, others, window),
-            strict=True,
-        ):
-            has_numbers = ones[number].dtype in SAFETENSORS_NAME
-            for at in range(0, len(one), _ELEMENTS_AT_ONCE):
-                part = slice(at, at + _ELEMENTS_AT_ONCE)
-                tallies[number].add(one[part], other[part], has_numbers)
-            done += one.nbytes
-        if progress:
-            progress(done, total)
-    return tallies

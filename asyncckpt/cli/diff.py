@@ -14,8 +14,8 @@ from asyncckpt.cli.options import (
     Only,
     PathArgument,
     StorageOptions,
+    is_foreign,
     is_selected,
-    open_reader,
     open_storage,
     path_of,
 )
@@ -30,10 +30,13 @@ from asyncckpt.cli.output import (
 )
 from asyncckpt.errors import UsageError, format_truncated
 from asyncckpt.load import choice
+from asyncckpt.load.choice import open_source
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.verify import complete_crcs
 
 if TYPE_CHECKING:
-    from asyncckpt.cli.compare import Difference
+    from asyncckpt.cli.tally import Difference
 
 _COLUMNS = (
     Column("NAME", wraps=50),
@@ -70,7 +73,11 @@ def diff(
     with progress_bar("comparing") as progress:
         from asyncckpt.cli.compare import compare
 
-        count, found = compare(first, second, lambda n: is_selected(n, only), progress)
+        result = compare(first, second, lambda n: is_selected(n, only), progress)
+        # A difference may be damage. One CRC may cover far more than was asked for.
+        for source in (first, second) if result.differences or not only else ():
+            complete_crcs(source)
+    count, found = result.count, result.differences
     if only and not count:
         raise UsageError(
             f"Nothing matches {format_truncated(only)}. The first checkpoint holds "
@@ -80,6 +87,7 @@ def diff(
     if as_json:
         differences = [_as_json(difference) for difference in found]
         report = {"first": sides[0], "second": sides[1], "compared": count}
+        report["not_compared"] = result.not_compared
         print_json(report | {"equal": not found, "differences": differences})
     else:
         for label, side in zip(("first: ", "second:"), sides, strict=True):
@@ -89,30 +97,37 @@ def diff(
             print_table(_COLUMNS, [_row(difference) for difference in found])
             say()
         verdict = f"{len(found):,} not equal" if found else "all equal, bit for bit"
+        if result.not_compared and not found:
+            verdict = "equal as far as they can be compared"
         say(f"Compared {count_text(count, 'name')}: {verdict}.")
+        for what in result.not_compared:
+            say(f"Not compared: {what}.")
     return Exit.FOUND if found else Exit.FINE
 
 
 def _pair(
     path: str, other: str | None, steps: list[int], options: str | None
-) -> tuple[Reader, Reader]:
+) -> tuple[CheckpointSource, CheckpointSource]:
     if len(steps) > 2:
         raise UsageError("Give --step twice at most.")
     storage = open_storage(path, options)
-    if other is None and not steps:
-        commits = list(islice(choice.newest(storage), 2))
-        if len(commits) < 2:
-            raise UsageError(
-                f"{storage.location} holds one checkpoint. Give a second path."
-            )
-        second, first = (Reader(storage, c.folder, c.manifest) for c in commits)
-        return first, second
-    first = open_reader(storage, steps[0] if steps else None)
-    if other is None:
-        return first, open_reader(storage, steps[1] if steps[1:] else None)
-    return first, open_reader(
-        open_storage(other, options), steps[-1] if steps else None
-    )
+    first = open_source(storage, steps[0] if steps else None)
+    if other is not None:
+        step = steps[-1] if steps else None
+        return first, open_source(open_storage(other, options), step)
+    if steps:
+        return first, open_source(storage, steps[1] if steps[1:] else None)
+    if is_foreign(first):
+        raise UsageError(
+            f"Another tool saved {path_of(first)}. Give a second path, or --step."
+        )
+    commits = list(islice(choice.newest(storage), 2))
+    if len(commits) < 2:
+        raise UsageError(
+            f"{storage.location} holds one checkpoint. Give a second path."
+        )
+    newest, before = (Reader(storage, c.folder, c.manifest) for c in commits)
+    return before, newest
 
 
 def _as_json(difference: Difference) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from asyncckpt.cli.options import (
     PathArgument,
     Step,
     StorageOptions,
-    open_reader,
+    TargetStorageOptions,
     open_storage,
     parse_options,
+    path_of,
 )
 from asyncckpt.cli.output import (
     Column,
@@ -23,10 +24,9 @@ from asyncckpt.cli.output import (
     progress_bar,
     say,
 )
-from asyncckpt.load.checkpoint import checkpoint_of
+from asyncckpt.load.choice import open_source
 from asyncckpt.log import size_text
 from asyncckpt.storage import Location
-from asyncckpt.storage.catalog import Commit
 
 _COLUMNS = (Column("FILE", wraps=20), Column("SIZE", right=True))
 
@@ -62,31 +62,30 @@ def export(
     ] = False,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
-    target_storage_options: Annotated[
-        str | None,
-        typer.Option(metavar="JSON|FILE", help="For a target that needs other ones."),
-    ] = None,
+    target_storage_options: TargetStorageOptions = None,
 ) -> Exit:
     """Write a model's weights and config as the files that from_pretrained opens."""
     storage, place = open_storage(path, storage_options), Location.parse(target)
     options = parse_options(target_storage_options)
     if options is None and storage.location.is_local:
         options = parse_options(storage_options)
-    reader = open_reader(storage, step)
-    checkpoint = checkpoint_of(storage, Commit(reader.folder, reader.manifest))
-    with progress_bar(f"step {checkpoint.step}") as progress:
+    reader = open_source(storage, step)
+    step = reader.manifest.step
+    with progress_bar(f"step {step}") as progress:
         from asyncckpt.exporting.pipeline import export_files, export_options
 
         asked = export_options(dtype, max_shard_size, original_format)
-        sizes = export_files(
-            checkpoint, target, model, asked, overwrite, options, progress
+        sizes, notes = export_files(
+            reader, target, model, asked, overwrite, options, progress
         )
     if as_json:
         files = [{"path": file, "nbytes": size} for file, size in sizes.items()]
-        print_json({"path": checkpoint.path, "step": checkpoint.step, "files": files})
+        print_json(
+            {"path": path_of(reader), "step": step, "files": files, "notes": notes}
+        )
         return Exit.FINE
     rows = [(file.rpartition("/")[2], size_text(size)) for file, size in sizes.items()]
     print_table(_COLUMNS, rows)
     say()
-    say(f"Exported {model} of step {checkpoint.step} to {place}")
+    say(f"Exported {model} of step {step} to {place}")
     return Exit.FINE

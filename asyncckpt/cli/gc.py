@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from asyncckpt.cli.options import AsJson, StorageOptions, open_storage
+from asyncckpt.cli.options import AsJson, StorageOptions, open_run, others_in
 from asyncckpt.cli.output import Column, Exit, count_text, print_json, print_table, say
 from asyncckpt.errors import CheckpointNotFoundError
 from asyncckpt.log import size_text
 from asyncckpt.save.gc import Leftover, find_leftovers, remove
 from asyncckpt.storage import Storage
+from asyncckpt.storage.catalog import find_folders
 
 _COLUMNS = (
     Column("STEP", right=True),
@@ -39,7 +40,7 @@ def gc(
     storage_options: StorageOptions = None,
 ) -> Exit:
     """Clear the saves that will never commit. It never deletes a checkpoint."""
-    storage = open_storage(path, storage_options)
+    storage = open_run(path, storage_options)
     leftovers = find_leftovers(storage, job_ended=job_ended)
     if not (leftovers or storage.location.is_local or storage.list()):
         raise CheckpointNotFoundError(
@@ -51,6 +52,8 @@ def gc(
         return Exit.FINE
     if not results:
         say(f"{storage.location} has no unfinished saves.")
+        if not find_folders(storage) and (others := others_in(storage)):
+            say(f"gc deletes only what asyncckpt wrote. {others}")
         return Exit.FINE
     print_table(_COLUMNS, [_row(result) for result in results])
     sizes = [result["nbytes"] for result in results if result["state"] != "kept"]

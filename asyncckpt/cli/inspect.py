@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from asyncckpt.cli.ls import summary
-from asyncckpt.cli.metadata import value_text
+from asyncckpt.cli.metadata import reader_notes, value_text
 from asyncckpt.cli.options import (
     AsJson,
     Only,
     PathArgument,
     Step,
     StorageOptions,
+    is_foreign,
     is_selected,
-    open_reader,
     open_storage,
     path_of,
 )
@@ -33,6 +33,7 @@ from asyncckpt.cli.output import (
 from asyncckpt.errors import UsageError, format_truncated
 from asyncckpt.format.manifest import Manifest, Saved
 from asyncckpt.format.pieces import TensorInfo, component_of
+from asyncckpt.load.choice import open_source
 from asyncckpt.log import size_text
 
 _FACTS = (Column(""), Column("", wraps=20))
@@ -62,11 +63,15 @@ def inspect(
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> Exit:
-    """Show what a checkpoint holds. It reads only the manifest."""
-    reader = open_reader(open_storage(path, storage_options), step)
+    """Show what a checkpoint holds. It reads no weights."""
+    reader = open_source(open_storage(path, storage_options), step)
     manifest = reader.manifest
     with reader.naming_damage():
         report = summary(path_of(reader), manifest)
+        report["notes"] = reader_notes(reader.saved)
+    report["tool"] = manifest.strategy if manifest.is_imported else None
+    if is_foreign(reader):
+        report |= dict.fromkeys(("serial", "lineage", "time"))
     chosen = [
         tensor
         for tensor in manifest.tensors
@@ -128,11 +133,13 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
     facts = [
         ("path", report["path"]),
         ("step", report["step"]),
-        ("saved", local_time(report["time"])),
         ("size", size_text(report["nbytes"])),
         ("ranks", report["world_size"]),
-        ("strategy", report["strategy"]),
+        ("written by" if report["tool"] else "strategy", report["strategy"]),
     ]
+    if report["time"]:
+        label = "copied" if report["tool"] else "saved"
+        facts.insert(2, (label, local_time(report["time"])))
     if report["stages"]:
         facts.append(
             ("stages", f"begin at rank {format_truncated(report['stages'], 16)}")
@@ -146,7 +153,7 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
         facts.append(("" if number else "metadata", f"{key} = {value_text(value)}"))
     if report["hook_files"]:
         facts.append(("hook files", format_truncated(report["hook_files"])))
-    return facts
+    return facts + [("note", note) for note in report["notes"]]
 
 
 def _object_row(found: dict[str, Any]) -> list[Any]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from asyncckpt.cli.metadata import plain_metadata, value_text
-from asyncckpt.cli.options import AsJson, PathArgument, StorageOptions, open_storage
+from asyncckpt.cli.options import AsJson, StorageOptions, open_run, others_in
 from asyncckpt.cli.output import (
     Column,
     Exit,
@@ -16,7 +18,12 @@ from asyncckpt.cli.output import (
     print_table,
     tell,
 )
-from asyncckpt.errors import DamagedCheckpointError, NewerFormatError, format_truncated
+from asyncckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    NewerFormatError,
+    format_truncated,
+)
 from asyncckpt.format.manifest import Manifest
 from asyncckpt.load import choice
 from asyncckpt.log import size_text
@@ -43,14 +50,21 @@ _COLUMNS = (
 
 
 def ls(
-    path: PathArgument,
+    path: Annotated[
+        str,
+        typer.Argument(metavar="PATH", help="A run or one checkpoint: folder or URL."),
+    ],
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> Exit:
     """List a run's saves, oldest first, with the damaged and the uncommitted."""
-    storage = open_storage(path, storage_options)
+    storage = open_run(path, storage_options)
     folders = find_folders(storage)
     if not folders:
+        if others := others_in(storage):
+            raise CheckpointNotFoundError(
+                f"ls lists only asyncckpt's checkpoints. {others}"
+            )
         raise choice.none_in(storage)
     saves = in_parallel(lambda f: _look(storage, f), folders, storage.concurrency)
     _mark_last_finite(saves)

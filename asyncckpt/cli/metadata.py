@@ -6,9 +6,12 @@ import json
 import math
 from typing import Any
 
+from msgspec import UNSET
+
 from asyncckpt.errors import CheckpointError, DamagedCheckpointError
 from asyncckpt.format import values
-from asyncckpt.format.manifest import Manifest
+from asyncckpt.format.manifest import Manifest, Saved
+from asyncckpt.load.sources.imported import Imported
 
 
 def plain_metadata(manifest: Manifest) -> dict[str, Any]:
@@ -21,6 +24,12 @@ def plain_metadata(manifest: Manifest) -> dict[str, Any]:
     if not isinstance(metadata, dict):
         raise DamagedCheckpointError("its metadata is malformed")
     return metadata
+
+
+def reader_notes(saved: Saved) -> list[str]:
+    """Return what was noticed in reading another tool's files."""
+    raw = saved.index(0).imported if saved.manifest.is_imported else UNSET
+    return [] if raw is UNSET else list(values.parse(raw, Imported).notes)
 
 
 def value_text(value: Any, *, brief: bool = False) -> str:

@@ -9,13 +9,25 @@ from typing import Annotated, Any
 
 import typer
 
-from asyncckpt.errors import CheckpointNotFoundError, UsageError
-from asyncckpt.load import choice
+from asyncckpt.errors import CheckpointNotFoundError, UsageError, format_truncated
+from asyncckpt.format.names import MANIFEST, is_rank_file
+from asyncckpt.load.sources import weights
+from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.recognise import foreign_names
 from asyncckpt.storage import Location, Storage
 
+_FOR_OTHERS = (
+    "`asyncckpt inspect` shows that, and `asyncckpt copy` turns it into one of ours."
+)
+
 PathArgument = Annotated[
-    str, typer.Argument(metavar="PATH", help="A run or one checkpoint: folder or URL.")
+    str,
+    typer.Argument(
+        metavar="PATH",
+        help="A run or one checkpoint, ours or another tool's: path or URL.",
+    ),
 ]
 Step = Annotated[
     int | None,
@@ -40,6 +52,10 @@ StorageOptions = Annotated[
         envvar="ASYNCCKPT_STORAGE_OPTIONS",
         help="fsspec options. Keep secrets in a file or in the variable.",
     ),
+]
+TargetStorageOptions = Annotated[
+    str | None,
+    typer.Option(metavar="JSON|FILE", help="For a target that needs other ones."),
 ]
 
 
@@ -71,24 +87,43 @@ def parse_options(text: str | None) -> dict[str, Any] | None:
 
 def open_storage(path: str, options: str | None) -> Storage:
     location = Location.parse(path)
-    if location.is_local and not os.path.isdir(location.path):
-        if os.path.exists(location.path):
-            raise UsageError(
-                f"{location} is a file. Give the folder of a run or of a checkpoint."
-            )
+    if location.is_local and not os.path.exists(location.path):
         raise CheckpointNotFoundError(f"The folder {location} does not exist.")
+    if location.name == MANIFEST or is_rank_file(location.name):
+        raise UsageError(
+            f"{location} is a file of a checkpoint. Give that checkpoint's folder."
+        )
     return Storage(location, parse_options(options))
 
 
-def open_reader(storage: Storage, step: int | None) -> Reader:
-    if step is None:
-        commit = next(choice.newest(storage))
-    else:
-        commit = choice.of_step(storage, step)
-    return Reader(storage, commit.folder, commit.manifest)
+def open_run(path: str, options: str | None) -> Storage:
+    """Open a place for a command that takes only our own checkpoints."""
+    storage = open_storage(path, options)
+    if storage.location.is_local and not os.path.isdir(storage.location.path):
+        raise UsageError(
+            f"{storage.location} is a file. Give the folder of a run or of a "
+            f"checkpoint. If another tool saved it, {_FOR_OTHERS}"
+        )
+    return storage
 
 
-def path_of(reader: Reader) -> str:
+def others_in(storage: Storage) -> str | None:
+    """Say what to do with other tools' checkpoints, if the folder seems to hold any."""
+    names = foreign_names(storage)
+    if names and names != [""]:
+        listed = format_truncated(names, 3)
+        return f"{storage.location} holds another tool's {listed}: {_FOR_OTHERS}"
+    if names or weights.recognises(Files(storage)):
+        return f"{storage.location} holds another tool's checkpoint: {_FOR_OTHERS}"
+    return None
+
+
+def is_foreign(reader: CheckpointSource) -> bool:
+    """Whether it lies in another tool's files. A copy of such a one does not."""
+    return not isinstance(reader, Reader)
+
+
+def path_of(reader: CheckpointSource) -> str:
     return str(reader.storage.location / reader.folder.name)
 
 

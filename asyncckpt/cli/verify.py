@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from asyncckpt.cli.metadata import plain_metadata
-from asyncckpt.cli.options import AsJson, PathArgument, StorageOptions, open_storage
+from asyncckpt.cli.options import (
+    AsJson,
+    PathArgument,
+    StorageOptions,
+    open_storage,
+    path_of,
+)
 from asyncckpt.cli.output import (
     Column,
     Exit,
@@ -22,8 +30,10 @@ from asyncckpt.errors import (
     NewerFormatError,
     format_truncated,
 )
-from asyncckpt.load import choice
+from asyncckpt.load.choice import open_source
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.recognise import foreign_names
 from asyncckpt.load.verify import ValueCheck
 from asyncckpt.load.verify import verify as verify_bytes
 from asyncckpt.log import size_text
@@ -38,6 +48,12 @@ _COLUMNS = (
 )
 
 
+class _Save(NamedTuple):
+    path: str
+    step: int | None  # Another tool's is known only once it is open.
+    open: Callable[[], CheckpointSource]
+
+
 def verify(
     path: PathArgument,
     step: Annotated[
@@ -49,15 +65,14 @@ def verify(
 ) -> Exit:
     """Check every byte and value of a checkpoint, or of each one in a run."""
     storage = open_storage(path, storage_options)
-    if step is None:
-        commits = list(choice.newest(storage))[::-1]
-    else:  # every save of that step
-        commits = list(newest_first(storage, step))[::-1]
-        commits = commits or [choice.of_step(storage, step)]
+    saves = _saves(storage, step)
     results = []
-    for number, commit in enumerate(commits, 1):
-        label = f"step {commit.step} ({number} of {len(commits)})"
-        results.append(_check(storage, commit, label))
+    for number, save in enumerate(saves, 1):
+        name = (
+            save.path.rpartition("/")[2] if save.step is None else f"step {save.step}"
+        )
+        label = f"{name} ({number} of {len(saves)})"
+        results.append(_check(save, label, is_one_of_many=len(saves) > 1))
     if as_json:
         print_json(results)
     else:
@@ -65,6 +80,8 @@ def verify(
         for result in results:
             if result["problem"]:
                 tell(result["problem"])
+            for note in result["notes"]:
+                tell(f"note: {note}")
     states = {result["state"] for result in results}
     if states & {"damaged", "non-finite"}:
         return Exit.FOUND
@@ -73,28 +90,58 @@ def verify(
     return Exit.FINE if "sound" in states else Exit.NOT_FOUND
 
 
-def _check(storage: Storage, commit: Commit, label: str) -> dict[str, Any]:
+def _saves(storage: Storage, step: int | None) -> list[_Save]:
+    """Return our checkpoints, oldest first. Only if there is none, another tool's."""
+    is_file = storage.location.is_local and not os.path.isdir(storage.location.path)
+    commits = [] if is_file else list(newest_first(storage, step))[::-1]
+    if commits:
+        return [_ours(storage, commit) for commit in commits]
+    names = [] if is_file or step is not None else foreign_names(storage)
+    if len(names) < 2:
+        return [_foreign(storage, step)]
+    names.sort(key=lambda name: (len(name), name))
+    return [_foreign(storage.at(storage.location / name), None) for name in names]
+
+
+def _ours(storage: Storage, commit: Commit) -> _Save:
+    path = str(storage.location / commit.folder.name)
+    return _Save(
+        path, commit.step, lambda: Reader(storage, commit.folder, commit.manifest)
+    )
+
+
+def _foreign(storage: Storage, step: int | None) -> _Save:
+    return _Save(str(storage.location), None, lambda: open_source(storage, step))
+
+
+def _check(save: _Save, label: str, *, is_one_of_many: bool) -> dict[str, Any]:
     result: dict[str, Any] = {
-        "path": str(storage.location / commit.folder.name),
-        "step": commit.step,
+        "path": save.path,
+        "step": save.step,
         "state": "sound",
         "nbytes": None,
         "problem": None,
         "non_finite": None,
+        "notes": [],
     }
     try:
-        reader = Reader(storage, commit.folder, commit.manifest)
-        result["nbytes"] = reader.manifest.nbytes
+        reader = save.open()
+        manifest = reader.manifest
+        result.update(path=path_of(reader), step=manifest.step, nbytes=manifest.nbytes)
         with reader.naming_damage(), progress_bar(label) as progress:
-            plain_metadata(reader.manifest)
+            plain_metadata(manifest)
             values = ValueCheck(reader)
-            verify_bytes(reader, progress, values.inspect)
+            result["notes"] = verify_bytes(reader, progress, values)
     except DamagedCheckpointError as error:
         return result | {"state": "damaged", "problem": str(error)}
     except NewerFormatError as error:
         return result | {"state": "newer", "problem": str(error)}
-    except CheckpointNotFoundError:  # by a running job's retention
-        return result | {"state": "gone"}
+    except CheckpointNotFoundError as error:
+        if save.step is not None:  # A running job's retention has deleted it.
+            return result | {"state": "gone"}
+        if not is_one_of_many:
+            raise
+        return result | {"state": "damaged", "problem": str(error)}
     result["non_finite"] = values.counts()
     if weights := values.in_trainable_weights():
         result["state"] = "non-finite"

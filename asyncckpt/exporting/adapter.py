@@ -41,6 +41,8 @@ def adapter_names(adapter: Adapter, names: Collection[str]) -> dict[str, str]:
             continue
         if name == f"prompt_encoder.{adapter.name}.embedding.weight":
             chosen["prompt_embeddings"] = name
+        elif name == "prompt_embeddings" and name in also:  # as PEFT's own file has it
+            chosen[name] = name
         elif written := _without_adapter(name, adapter.name):
             chosen[adapter.prefix + written] = name
         elif name in also and not is_prompt and _is_base(name, adapter):

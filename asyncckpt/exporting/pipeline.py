@@ -5,30 +5,33 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import IO, Any
+from contextlib import suppress
+from typing import Any
 
 import torch
 
-from asyncckpt.errors import UsageError, format_truncated, whole_number
+from asyncckpt.errors import (
+    DamagedCheckpointError,
+    StorageError,
+    UsageError,
+    format_truncated,
+    whole_number,
+)
 from asyncckpt.exporting.elements import Elements
 from asyncckpt.exporting.find import find_model
 from asyncckpt.exporting.pairing import check_pairing
-from asyncckpt.exporting.plan import (
-    ExportedFile,
-    ExportOptions,
-    ExportPlan,
-    plan_export,
-)
+from asyncckpt.exporting.plan import ExportOptions, ExportPlan, plan_export
+from asyncckpt.exporting.target import old_files, open_target, remove_old
 from asyncckpt.format.dtypes import is_float
-from asyncckpt.load.checkpoint import Checkpoint, open_checkpoint, reader_of
+from asyncckpt.load.checkpoint import Checkpoint, reader_of
+from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
-from asyncckpt.load.verify import Progress
+from asyncckpt.load.verify import ByteCount, Progress, complete_crcs
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.drafts import open_drafts
 
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?")
-_SHARD = re.compile(r"-\d+-of-\d+\.")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
@@ -49,7 +52,8 @@ def export(
     blocks, needs no process group, and holds only a window of the weights in memory.
 
     Args:
-        checkpoint: A ``Checkpoint``, or the path of one. A run's path means its newest.
+        checkpoint: A ``Checkpoint``, or the path of one, which may be another tool's.
+            A run's path means its newest.
         target: A folder or fsspec URL.
         model: The model's name in the checkpoint, such as ``model_1``. It may
             also name an average of a model's weights, or an object that wraps a model.
@@ -62,10 +66,12 @@ def export(
         original_format: Give the names and shapes that transformers'
             ``save_pretrained`` writes, such as one tensor for each expert.
     """
-    if not isinstance(checkpoint, Checkpoint):
-        checkpoint = open_checkpoint(checkpoint, storage_options=storage_options)
+    if isinstance(checkpoint, Checkpoint):
+        reader = reader_of(checkpoint)
+    else:
+        reader = open_source(Storage(Location.parse(checkpoint), storage_options), None)
     options = export_options(dtype, max_shard_size, original_format)
-    sizes = export_files(checkpoint, target, model, options, overwrite, storage_options)
+    sizes, _ = export_files(reader, target, model, options, overwrite, storage_options)
     return list(sizes)
 
 
@@ -79,40 +85,25 @@ def export_options(
 
 
 def export_files(
-    checkpoint: Checkpoint,
+    reader: CheckpointSource,
     target: str | os.PathLike[str],
     model: str,
     options: ExportOptions,
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
     progress: Progress | None = None,
-) -> dict[str, int]:
-    """Export, and return each file's size by its path."""
+) -> tuple[dict[str, int], list[str]]:
+    """Export. Return each file's size by its path, and notes on what was unchecked."""
     _require_bool(overwrite, "overwrite")
-    reader = reader_of(checkpoint)
-    storage = _storage_at(Location.parse(target), reader, storage_options)
+    storage = open_target(Location.parse(target), reader, storage_options)
     with reader.naming_damage():
         found = find_model(reader.saved, model)
         plan = plan_export(reader.saved, found, options)
-    old = _old_files(storage, plan, overwrite)
+    old_files(storage, reader, plan, overwrite)
     check_pairing(reader, found)
     elements = Elements(reader)
-    writer = _Writer(elements, sum(file.size for file in plan.files), progress)
-    with open_drafts(storage) as drafts:
-        if old and not drafts.holds_many:
-            # The old export goes before the new one is whole, so rule out damage first.
-            for file in [file for file in plan.files if file.entries][1:]:
-                for _ in elements.of(file.entries):
-                    pass
-        batches = [plan.files] if drafts.holds_many else [[f] for f in plan.files]
-        for batch in batches:
-            for file in batch:
-                with drafts.create(file.name, small=not file.entries) as out:
-                    writer.fill(file, out)
-            if batch is batches[0]:
-                _remove(storage, _old_files(storage, plan, overwrite))
-            drafts.publish()
-    for warning in plan.warnings:
+    notes = _write(reader, elements, plan, storage, overwrite, progress)
+    for warning in (*plan.warnings, *notes):
         logger.warning("%s", warning)
     if elements.overflowed:
         logger.warning(
@@ -120,57 +111,45 @@ def export_files(
             "there. Export as bfloat16 or float32.",
             format_truncated(elements.overflowed, 3),
         )
-    return {str(storage.location / file.name): file.size for file in plan.files}
+    return {str(storage.location / file.name): file.size for file in plan.files}, notes
 
 
-class _Writer:
-    def __init__(
-        self, elements: Elements, total: int, progress: Progress | None
-    ) -> None:
-        self._elements, self._progress = elements, progress
-        self._done, self._total = 0, total
-
-    def fill(self, file: ExportedFile, out: IO[bytes]) -> None:
-        self._count(out.write(file.head))
-        for part in self._elements.of(file.entries):
-            self._count(out.write(part.view(torch.uint8).numpy().data))
-
-    def _count(self, nbytes: int) -> None:
-        self._done += nbytes
-        if self._progress:
-            self._progress(self._done, self._total)
-
-
-def _old_files(storage: Storage, plan: ExportPlan, overwrite: bool) -> list[str]:
-    """Return the files that the export must replace."""
-    found = [e.name for e in storage.list() if re.fullmatch(plan.replaces, e.name)]
-    if found and not overwrite:
-        raise UsageError(
-            f"{storage.location} already holds {format_truncated(found, 4)}. Choose "
-            "another target, or pass overwrite=True (--overwrite) to replace them."
-        )
-    return found
-
-
-def _remove(storage: Storage, old: list[str]) -> None:
-    """Delete an old export, beginning with the file that makes it loadable."""
-    first = [n for n in old if ".safetensors" in n and not _SHARD.search(n)]
-    storage.delete(first)
-    storage.delete(name for name in old if name not in first)
-
-
-def _storage_at(
-    target: Location, reader: CheckpointSource, options: Mapping[str, Any] | None
-) -> Storage:
-    source = reader.storage.location / reader.folder.name
-    if f"{target}/".startswith(f"{source}/"):
-        raise UsageError(
-            f"The target lies in the checkpoint {source}, and would be deleted with "
-            "it. Choose a folder outside it."
-        )
-    if options is None and target.protocol == source.protocol:
-        return reader.storage.at(target)
-    return Storage(target, options)
+def _write(
+    reader: CheckpointSource,
+    elements: Elements,
+    plan: ExportPlan,
+    storage: Storage,
+    overwrite: bool,
+    progress: Progress | None,
+) -> list[str]:
+    count = ByteCount(sum(file.size for file in plan.files), progress)
+    with open_drafts(storage) as drafts:
+        batches = [plan.files] if drafts.holds_many else [[f] for f in plan.files]
+        if len(batches) > 1 and old_files(storage, reader, plan, overwrite):
+            # The old export goes before the new one is whole, so rule out damage first.
+            for file in plan.files:
+                for _ in elements.of(file.entries):
+                    pass
+            complete_crcs(reader)
+        published: list[str] = []
+        try:
+            for batch in batches:
+                for file in batch:
+                    with drafts.create(file.name, small=not file.entries) as out:
+                        count.add(out.write(file.head))
+                        for part in elements.of(file.entries):
+                            count.add(out.write(part.view(torch.uint8).numpy().data))
+                if batch is batches[-1]:
+                    notes = complete_crcs(reader)
+                if batch is batches[0]:
+                    remove_old(storage, old_files(storage, reader, plan, overwrite))
+                drafts.publish()
+                published += [file.name for file in batch]
+        except DamagedCheckpointError:
+            with suppress(StorageError):  # A CRC may have covered parts of them all.
+                storage.delete(published)
+            raise
+    return notes
 
 
 def _require_bool(value: object, name: str) -> None:
