@@ -100,7 +100,8 @@ class Checkpoint:
         """Read every byte anew. Raise ``DamagedCheckpointError`` if one is wrong."""
         reader = reader_of(self)
         with reader.naming_damage():
-            verify(reader)
+            for note in verify(reader):
+                logger.warning("%s", note)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_reader"}

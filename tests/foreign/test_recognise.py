@@ -105,3 +105,10 @@ def test_another_save_in_its_place_is_not_taken_for_it(tmp_path):
     torch.save({"step": 2, "model": {"weight": torch.ones(1, 1)}}, tmp_path / "a.pt")
     with pytest.raises(CheckpointNotFoundError, match="replaced"):
         checkpoint.read("model/weight")
+
+
+def test_a_shard_of_ours_is_not_taken_for_a_file_of_weights(tmp_path):
+    with AsyncCheckpointer({"model": nn.Linear(1, 1)}, tmp_path) as checkpointer:
+        folder = checkpointer.save(1).result().path
+    with pytest.raises(UsageError, match="Give its folder"):
+        open_checkpoint(f"{folder}/rank-00000-000.safetensors")

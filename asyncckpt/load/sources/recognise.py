@@ -12,6 +12,7 @@ from asyncckpt.errors import (
     UsageError,
     format_truncated,
 )
+from asyncckpt.format.names import MANIFEST, is_rank_file
 from asyncckpt.load.sources import accelerate, dcp, deepspeed, hub_cache, weights
 from asyncckpt.load.sources.contents import Contents
 from asyncckpt.load.sources.files import Files
@@ -44,6 +45,8 @@ def open_file(storage: Storage, step: int | None = None) -> ForeignSource | None
     )
     if not (parent and is_file):
         return None
+    if location.name == MANIFEST or is_rank_file(location.name):
+        raise UsageError(f"{location} is one file of a checkpoint. Give its folder.")
     files = _files_at(storage.at(parent))
     if not files.has_file(location.name):
         return None
