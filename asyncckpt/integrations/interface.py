@@ -7,22 +7,30 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from asyncckpt import rng
 from asyncckpt.checkpointer import AsyncCheckpointer
 from asyncckpt.data.loaders import LoaderView
 from asyncckpt.data.refit import SAME_SAMPLE
-from asyncckpt.errors import UnsupportedStateError, format_truncated
+from asyncckpt.errors import (
+    CheckpointNotFoundError,
+    UnsupportedStateError,
+    format_truncated,
+)
 from asyncckpt.format import values
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.files import Files
+from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.log import logger
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave
 from asyncckpt.state.sources import ExactMapping
-from asyncckpt.storage import Location
+from asyncckpt.storage import Location, Storage
+from asyncckpt.storage.catalog import newest_first
 
 __all__ = [
     "ExactMapping",
@@ -31,11 +39,14 @@ __all__ = [
     "Location",
     "SavedFiles",
     "format_truncated",
+    "imported_objects",
     "is_storable",
     "loader_sizes",
     "logger",
     "rng",
+    "sampler_name",
 ]
+_FETCH_BYTES = 64 << 20
 
 
 class SavedFiles:
@@ -46,6 +57,10 @@ class SavedFiles:
         self.step = reader.manifest.step
         self.components = list(reader.manifest.components)
         self.has_files = bool(reader.manifest.attachments)
+        #: Its own folder, if another tool wrote it.
+        self.foreign: Location | None = None
+        if isinstance(reader, ForeignSource):
+            self.foreign = reader.storage.location / reader.folder.name
 
     def is_of(self, checkpoint: Checkpoint) -> bool:
         return checkpoint._origin.saved_as == self._reader.manifest.folder
@@ -54,6 +69,33 @@ class SavedFiles:
         """Write the files into ``folder``, checked."""
         if isinstance(self._reader, Reader):
             fetch_attachments(self._reader, rank, folder)
+
+    def fetch_foreign(self, folder: Path, is_wanted: Callable[[str], bool]) -> None:
+        """Copy the wanted files and folders of another tool's checkpoint."""
+        files = Files(self._reader.storage, self._reader.folder.name)
+        for name in filter(is_wanted, files.entries):
+            _fetch(files, name, folder / name)
+
+
+def _fetch(files: Files, name: str, target: Path) -> None:
+    if files.has_folder(name):
+        inner = files.inside(name)
+        target.mkdir()
+        for child in inner.entries:
+            _fetch(inner, child, target / child)
+        return
+    blob = files.blob(name)
+    with target.open("wb") as out:
+        for start in range(0, blob.size, _FETCH_BYTES):
+            data = memoryview(bytearray(min(_FETCH_BYTES, blob.size - start)))
+            files.storage.read_into(blob.file, start, data)
+            out.write(data)
+
+
+def imported_objects(checkpoint: Checkpoint) -> list[str] | None:
+    """Name what it holds, if it is another tool's or a copy of one."""
+    manifest = checkpoint._reader.manifest
+    return list(manifest.components) if manifest.is_imported else None
 
 
 def is_storable(value: object) -> bool:
@@ -69,6 +111,11 @@ def loader_sizes(loader: object) -> tuple[int | None, int | None]:
     """The samples in its dataset, and in one batch over all ranks, where known."""
     view = LoaderView(loader)
     return view.shape()["samples"], view.samples_in_batch()
+
+
+def sampler_name(loader: object) -> str:
+    """The class of its innermost sampler, or "" if it shows none."""
+    return LoaderView(loader).shape()["sampler"]
 
 
 class Handle(AsyncCheckpointer):
@@ -94,6 +141,21 @@ class Handle(AsyncCheckpointer):
             self._options, take_files=lambda reader: take(SavedFiles(reader))
         )
         return self
+
+    def has_commit(self) -> bool:
+        """Whether the run holds a checkpoint of ours, sound or not."""
+        try:
+            return next(newest_first(self._storage), None) is not None
+        except CheckpointNotFoundError:
+            return False
+
+    def names_in(self, folder: str = "") -> list[str]:
+        """List a folder in the run's."""
+        return [entry.name for entry in self._storage.list(folder)]
+
+    @property
+    def _storage(self) -> Storage:
+        return self._run.storage(self._options)
 
     def forget_position(self) -> None:
         """Have every loader start from its first epoch."""

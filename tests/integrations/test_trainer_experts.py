@@ -276,20 +276,23 @@ def test_the_best_model_the_limit_save_model_and_an_override_work(folder, layout
     assert_equal(moe.from_pretrained(folder / f"final-{layout}").state_dict(), best)
 
 
-def be_refused(folder):
+def refuse_and_shard(folder):
     stages = trainer_for((2, {"pp_size": 2}), folder, "stages")
     with pytest.raises(UsageError, match="pp_size"):
         stages.train()
-    trainer_for("ddp", folder, "old", plain=True, max_steps=1).train()
+    plain = trainer_for("ddp", folder, "old", plain=True)
+    theirs = Recorder(plain, SAVED)
+    plain.train()
     dist.barrier()
-    trainer = trainer_for("fsdp_ep", folder, "old")
+    trainer = trainer_for("fsdp", folder, "old")
     assert not trainer.place_model_on_device
-    with pytest.raises(UsageError, match=r"checkpoint-1 .* distributed_config"):
-        trainer.train(resume_from_checkpoint=True)
+    ours = Recorder(trainer, SAVED)
+    trainer.train(resume_from_checkpoint=Path(folder, "old", f"checkpoint-{SAVED}"))
+    assert_equal(ours.states, theirs.states)
 
 
-def test_stages_and_the_plain_trainers_checkpoint_are_refused(folder):
-    run_ranks(2, be_refused, folder)
+def test_stages_are_refused_and_the_plain_trainers_checkpoint_is_sharded(folder):
+    run_ranks(2, refuse_and_shard, folder)
 
 
 VARIANTS = {

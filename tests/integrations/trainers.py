@@ -50,7 +50,7 @@ def noisy_collator(rows):
     return {**batch, "input_ids": batch["input_ids"].masked_fill(masked, 0)}
 
 
-def gpt2():
+def gpt2(**more):
     config = GPT2Config(
         vocab_size=VOCAB,
         n_positions=8,
@@ -59,17 +59,18 @@ def gpt2():
         n_head=1,
         bos_token_id=1,
         eos_token_id=1,
+        **more,
     )
     return GPT2LMHeadModel(config)
 
 
-def lora():
+def lora(dropout=0.1, **more):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(
-        r=3, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM"
+        r=3, lora_dropout=dropout, fan_in_fan_out=True, task_type="CAUSAL_LM"
     )
-    return get_peft_model(gpt2(), config)
+    return get_peft_model(gpt2(**more), config)
 
 
 class Stopped(Exception):
@@ -194,7 +195,9 @@ def _switch(strategy):
     if strategy == "ddp":
         return {"use_cpu": True}
     if strategy.startswith("fsdp"):
-        config = {"version": int(strategy[-1]), "sync_module_states": False}
+        config = {"version": int(strategy[4]), "sync_module_states": False}
+        if strategy.endswith("sharded"):
+            config["state_dict_type"] = "SHARDED_STATE_DICT"
         return {"use_cpu": True, "fsdp": True, "fsdp_config": config}
     import deepspeed
 

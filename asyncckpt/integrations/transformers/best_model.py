@@ -11,6 +11,7 @@ from asyncckpt.integrations.transformers import overrides
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints
 from asyncckpt.integrations.transformers.folders import is_trainers_own
 from asyncckpt.integrations.transformers.overrides import overriders
+from asyncckpt.integrations.transformers.plain_formats import PlainFolder
 
 _WEIGHTS = (
     utils.SAFE_WEIGHTS_NAME,
@@ -36,14 +37,17 @@ class BestModel:
         self._path = folder = state.best_model_checkpoint
         if self._checkpoints.checkpointer.preempted:
             return
-        if is_trainers_own(folder):
+        if is_trainers_own(folder) and PlainFolder(trainer, folder).is_for_trainer():
             load_best_model()
             return
         self._folder, self._is_loaded = folder, False
         writes_weights = overriders(trainer, "save_model", "_save")
         if writes_weights or overriders(trainer, "_load_best_model"):
-            self._folder = folder = str(self._checkpoints.peek(self._path).files)
-            has_weights = any(os.path.isfile(f"{folder}/{name}") for name in _WEIGHTS)
+            found = self._checkpoints.peek(self._path)
+            self._folder = folder = str(found.files)
+            has_weights = not found.is_plain and any(
+                os.path.isfile(f"{folder}/{name}") for name in _WEIGHTS
+            )
             if writes_weights and has_weights and not overrides.is_sharded(trainer):
                 self._folder = None
         state.best_model_checkpoint = folder
@@ -62,4 +66,4 @@ class BestModel:
 
     def load(self) -> None:
         self._is_loaded = True
-        self._checkpoints.checkpointer.load(self._path, only=["model"])
+        self._checkpoints.load_model(self._path)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from asyncckpt import (
     Best,
@@ -17,6 +18,7 @@ from asyncckpt import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     MismatchError,
+    UsageError,
     list_checkpoints,
     open_checkpoint,
 )
@@ -25,6 +27,7 @@ from asyncckpt.integrations.interface import (
     Handle,
     Location,
     SavedFiles,
+    imported_objects,
     logger,
 )
 from asyncckpt.integrations.transformers import trl_state
@@ -32,8 +35,17 @@ from asyncckpt.integrations.transformers.folders import (
     Folders,
     StepFiles,
     is_trainers_own,
+    last_of_trainer_in,
 )
-from asyncckpt.integrations.transformers.progress import BestSave, Progress
+from asyncckpt.integrations.transformers.progress import (
+    BestSave,
+    PlainProgress,
+    Progress,
+)
+
+_OURS, _PLAIN = "trainer", "trainer_state"  # what each calls the trainer's state
+# Trainer finds its own place in the data, and never saves an adapter's base model.
+_IDLE_NOTES = ("has no position for batches()", "Such a checkpoint leaves out")
 
 
 @dataclass
@@ -44,6 +56,11 @@ class Found:
     progress: Progress
     files: Path
     components: list[str]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the plain ``Trainer`` wrote it."""
+        return self.progress.plain is not None
 
 
 class Checkpoints:
@@ -58,7 +75,7 @@ class Checkpoints:
         self.has_schedule = bool(
             options.get("every") or options.get("preemption_signals")
         )
-        self.checkpointer = self._handle({"trainer": self.progress})
+        self.checkpointer = self._handle({_OURS: self.progress})
 
     def attach(self) -> None:
         """Take the objects that the trainer has just prepared, at step 0."""
@@ -99,11 +116,32 @@ class Checkpoints:
         if files:
             self._tidy(files)
 
+    def choose(self, asked: str | os.PathLike[str] | Literal[True]) -> str | None:
+        """The path that ``resume_from_checkpoint`` means, or None for the newest."""
+        if asked is True:
+            if self.checkpointer.has_commit():
+                return None
+            if last := self.last_of_trainer():
+                return last
+            raise UsageError(
+                f"{self._location} holds no checkpoint to resume from. To resume only "
+                "if there is one, pass resume_from_checkpoint=trainer.has_checkpoint()."
+            )
+        path = str(Location.parse(asked))
+        if is_trainers_own(path) or (step := self.folders.step_of(path)) is None:
+            return path
+        if self._ends_before(step):
+            # get_last_checkpoint finds the folder of a save that was killed.
+            self.warn("%s was never committed. Resuming the newest.", path)
+            return None
+        return self._open(None, step).path
+
     def peek(self, which: str | None) -> Found:
         """Load the trainer's state and files alone, which takes no model."""
         progress = Progress(self._trainer)
+        objects = _with_progress({}, progress, self._is_plain(which))
         with _unlogged():
-            return self._load({"trainer": progress}, which, only=["trainer"])
+            return self._load(objects, progress, which, only=list(objects))
 
     def load_weights_early(self, which: str | None) -> None:
         """Load what fits the bare model. The full load reports on the rest."""
@@ -122,18 +160,26 @@ class Checkpoints:
                 "starts afresh.",
                 peeked.checkpoint.path,
             )
+        if peeked.is_plain:
+            objects = _with_progress(objects, self.progress, is_plain=True)
+            with _without_idle_notes():
+                return self._load(objects, self.progress, which, peeked)
         try:
-            return self._load(objects, which, peeked)
+            return self._load(objects, self.progress, which, peeked)
         except MismatchError:
             if not self._trainer.args.save_only_model:
                 raise
-        found = self._load(self._objects(), which, peeked)
+        found = self._load(self._objects(), self.progress, which, peeked)
         self.warn(
             "%s was saved with save_only_model, so the optimizer and the "
             "learning-rate schedule start afresh.",
             which or self._location,
         )
         return found
+
+    def load_model(self, which: str) -> None:
+        with _without_idle_notes():
+            self.checkpointer.load(which, only=["model"])
 
     def find_best(self, loaded: Checkpoint, recorded: str | None) -> str | None:
         """Where the loaded run's best checkpoint is now. The run may have moved."""
@@ -147,28 +193,35 @@ class Checkpoints:
         if then.shares_options_with(self._location):
             places.append(then)
         for place in map(str, places):
-            if self.exists(place):
+            if self._exists(place):
                 return place
         self.warn("The best checkpoint, %s, is gone. It is ignored.", recorded)
         self.progress.best = None
         return None
 
-    def exists(self, path: str | None = None) -> bool:
+    def last_of_trainer(self) -> str | None:
+        """The last ``checkpoint-N`` in ``output_dir``, or else in the run's folder."""
+        if last := self.folders.last_of_trainer():
+            return last
+        name = last_of_trainer_in(self.checkpointer.names_in)
+        return name and str(self._location / name)
+
+    def _exists(self, path: str) -> bool:
         try:
-            self.open(path)
+            self._open(path)
         except CheckpointNotFoundError:
             return False
         except DamagedCheckpointError:  # `load` falls back, or says why it cannot
             pass
         return True
 
-    def ends_before(self, step: int) -> bool:
+    def _ends_before(self, step: int) -> bool:
         """Whether the run has checkpoints, and all are of earlier steps."""
         options = self._options.get("storage_options")
         found = list_checkpoints(str(self._location), storage_options=options)
         return bool(found) and all(checkpoint.step < step for checkpoint in found)
 
-    def open(self, path: str | None, step: int | None = None) -> Checkpoint:
+    def _open(self, path: str | None, step: int | None = None) -> Checkpoint:
         own = self._location
         location = own if path is None else Location.parse(path)
         alike = own.shares_options_with(location)
@@ -179,9 +232,23 @@ class Checkpoints:
         if self._trainer.is_world_process_zero():
             logger.warning(message, *args)
 
+    def _is_plain(self, which: str | None) -> bool:
+        try:
+            objects = imported_objects(self._open(which))
+        except (CheckpointNotFoundError, DamagedCheckpointError):
+            return False  # `load` falls back, or says why it cannot
+        if objects is not None and _PLAIN not in objects:
+            raise CheckpointNotFoundError(
+                f"{which or self._location} has no trainer_state.json, so no Trainer "
+                "can resume from it. To start from its weights, give them to "
+                "from_pretrained, or to the load of an AsyncCheckpointer."
+            )
+        return objects is not None
+
     def _load(
         self,
         objects: dict[str, Any],
+        progress: Progress,
         which: str | None,
         peeked: Found | None = None,
         only: list[str] | None = None,
@@ -198,7 +265,7 @@ class Checkpoints:
         loaded = handle.load(which, only=only)
         if loaded is None:
             raise CheckpointNotFoundError(f"{self._location} has no checkpoint left.")
-        return Found(loaded, objects["trainer"], *taken[-1])
+        return Found(loaded, progress, *taken[-1])
 
     def _tidy(self, files: StepFiles) -> None:
         files.close()
@@ -206,7 +273,7 @@ class Checkpoints:
 
     def _objects(self, *, whole: bool = False) -> dict[str, Any]:
         trainer = self._trainer
-        objects = {"model": trainer.model_wrapped, "trainer": self.progress}
+        objects = {"model": trainer.model_wrapped, _OURS: self.progress}
         if trainer.args.save_only_model and not whole:
             return ExactMapping(objects)
         objects["optimizer"] = trainer.optimizer
@@ -243,16 +310,31 @@ class Checkpoints:
             self.files.hurry()
 
 
-@contextmanager
-def _unlogged() -> Iterator[None]:
+def _with_progress(
+    objects: dict[str, Any], progress: Progress, is_plain: bool
+) -> dict[str, Any]:
+    own = {_PLAIN: PlainProgress(progress)} if is_plain else {_OURS: progress}
+    return {name: obj for name, obj in objects.items() if name != _OURS} | own
+
+
+def _unlogged() -> AbstractContextManager[None]:
     """Drop the log lines of a partial load, which the full load repeats."""
+    return _logging_only(lambda text: text.startswith("Still"))
+
+
+def _without_idle_notes() -> AbstractContextManager[None]:
+    return _logging_only(lambda text: not any(note in text for note in _IDLE_NOTES))
+
+
+@contextmanager
+def _logging_only(is_kept: Callable[[str], bool]) -> Iterator[None]:
     thread = threading.get_ident()
 
-    def belongs_to_another(record: logging.LogRecord) -> bool:
-        return record.thread != thread or record.getMessage().startswith("Still")
+    def passes(record: logging.LogRecord) -> bool:
+        return record.thread != thread or is_kept(record.getMessage())
 
-    logger.addFilter(belongs_to_another)
+    logger.addFilter(passes)
     try:
         yield
     finally:
-        logger.removeFilter(belongs_to_another)
+        logger.removeFilter(passes)

@@ -7,6 +7,7 @@ or a worker, and it loses its place in a stream after the first epoch.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct, structs
@@ -81,6 +82,12 @@ class Epoch:
             position.spent = self._loader.end_of_dataloader
             yield batch
         position.spent = True
+
+    def skip(self, count: int) -> None:
+        """Read the epoch's first batches, so that later saves hold the position."""
+        self._loader.set_epoch(self._position.epoch)
+        for _ in islice(self, count):
+            pass
 
     def __len__(self) -> int:
         return len(self._loader)

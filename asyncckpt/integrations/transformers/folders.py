@@ -6,13 +6,14 @@ there, as under ``Trainer``. A checkpoint holds copies, and a resume puts those 
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 import shutil
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,12 @@ from asyncckpt.integrations.interface import (
 )
 
 _NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-([0-9]+)")
+_STATE = re.compile(
+    r"(model|adapter_model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)"
+    r"(\.index\.json)?|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_[0-9]+)?\.pth"
+    r"|pytorch_model_fsdp(_0|\.bin)|optimizer_0|global_step[0-9]+(_universal)?"
+    r"|trainer_state\.json"
+)
 # Only a folder with this file is ever deleted.
 _MARKER = "_asyncckpt.txt"
 _MARKER_TEXT = (
@@ -41,10 +48,26 @@ _MARKER_TEXT = (
 def is_trainers_own(path: str | os.PathLike[str]) -> bool:
     """Whether this is a ``checkpoint-N`` folder that the plain ``Trainer`` wrote."""
     folder = Path(path)
+    return (folder / TRAINER_STATE_NAME).is_file() and _is_trainers(os.listdir(folder))
+
+
+def _is_trainers(names: Collection[str]) -> bool:
     # A callback may write the state into a folder of ours, which has a marker.
-    return (folder / TRAINER_STATE_NAME).is_file() and (
-        not (folder / _MARKER).exists() or any(folder.glob("rng_state*.pth"))
+    return TRAINER_STATE_NAME in names and (
+        _MARKER not in names or bool(fnmatch.filter(names, "rng_state*.pth"))
     )
+
+
+def last_of_trainer_in(list_folder: Callable[[str], list[str]]) -> str | None:
+    """Name the plain ``Trainer``'s last ``checkpoint-N`` in any store."""
+    matches = filter(None, map(_NAME.fullmatch, list_folder("")))
+    names = (match[0] for match in sorted(matches, key=lambda m: -int(m[1])))
+    return next((name for name in names if _is_trainers(list_folder(name))), None)
+
+
+def is_extra(name: str) -> bool:
+    """Whether a child of a ``checkpoint-N`` is none of those that hold its state."""
+    return not _STATE.fullmatch(name)
 
 
 def folder_name(step: int) -> str:
@@ -162,13 +185,19 @@ class Folders:
 
     def restore(self, saved: SavedFiles) -> Path:
         """Put a checkpoint's files back, checked. Return the folder that has them."""
+        if saved.foreign and saved.foreign.is_local:
+            return Path(saved.foreign.path)
         folder = self.path_of(saved.step)
-        if is_trainers_own(folder):  # Trainer's own checkpoint must not change.
+        # Trainer's own checkpoint must not change.
+        if saved.foreign or is_trainers_own(folder):
             folder = self._root / "_async-files" / folder.name
-        if self.is_keeper and saved.has_files:
+        if self.is_keeper and (saved.has_files or saved.foreign):
             with self.scratch() as scratch:
-                rank = self._trainer.args.process_index
-                saved.fetch(rank, str(scratch))
+                if saved.foreign:
+                    shutil.rmtree(folder, ignore_errors=True)  # of another checkpoint
+                    saved.fetch_foreign(scratch, is_extra)
+                else:
+                    saved.fetch(self._trainer.args.process_index, str(scratch))
                 for path in _listing(scratch):
                     (folder / path).parent.mkdir(parents=True, exist_ok=True)
                     os.replace(scratch / path, folder / path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -10,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import Trainer
 
-from asyncckpt import AsyncCheckpointer, UsageError
+from asyncckpt import AsyncCheckpointer
 from asyncckpt.integrations.interface import Location
 from asyncckpt.integrations.transformers import epochs, refusals, trl_state
 from asyncckpt.integrations.transformers.best_model import BestModel
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints
 from asyncckpt.integrations.transformers.folders import is_trainers_own
 from asyncckpt.integrations.transformers.overrides import intercepted, overriders
+from asyncckpt.integrations.transformers.plain_formats import PlainFolder
+from asyncckpt.integrations.transformers.plain_place import PlainPlace
 from asyncckpt.integrations.transformers.resume import Resume
 from asyncckpt.integrations.transformers.saver import Saver
 from asyncckpt.integrations.transformers.shim import put_before_trainer
@@ -64,6 +67,7 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         self.__saver: Saver | None = None
         self._async_resume: Resume | None = None
         self._async_best: BestModel | None = None
+        self._async_plain: PlainPlace | None = None
         self.__last_step = 0
         self.control: Any  # Trainer sets it
         # On the instance, so that it also encloses overrides in front of the mixin.
@@ -78,7 +82,9 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
     def has_checkpoint(self) -> bool:
         """Whether ``train(resume_from_checkpoint=True)`` has one to resume from."""
         checkpoints = self._async_checkpoints
-        return checkpoints.exists() or checkpoints.folders.last_of_trainer() is not None
+        return bool(
+            checkpoints.checkpointer.has_commit() or checkpoints.last_of_trainer()
+        )
 
     def train(
         self,
@@ -101,14 +107,9 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             on_save = self._async_saver.call_on_save
             stack.enter_context(intercepted(self.callback_handler, "on_save", on_save))
             checkpoints.folders.choose_keepers()
-            folder, resume = self.__choose(resume_from_checkpoint)
-            if folder:
-                refusals.check_trainers_own(self, folder)
-            self._async_resume = resume
-            stack.callback(setattr, self, "_async_resume", None)
-            if resume:
-                stack.enter_context(resume.opened())
-                folder = resume.folder
+            folder = None
+            if resume_from_checkpoint not in (None, False):
+                folder = self.__open(resume_from_checkpoint, stack)
             return super().train(folder, trial, *args, **kwargs)
 
     @property
@@ -127,33 +128,22 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             self.__saver = Saver(self, self._async_checkpoints)
         return self.__saver
 
-    def __choose(
-        self, asked: str | os.PathLike[str] | bool | None
-    ) -> tuple[str | None, Resume | None]:
-        """A folder for ``Trainer`` to resume from, or a checkpoint of ours."""
-        if asked is None or asked is False:
-            return None, None
+    def __open(self, asked: Any, stack: ExitStack) -> str:
+        """Begin a resume, and return the folder that ``Trainer`` is given."""
         checkpoints = self._async_checkpoints
-        if asked is True:
-            if checkpoints.exists():
-                return None, Resume(self, checkpoints, None)
-            if last := checkpoints.folders.last_of_trainer():
-                return last, None
-            raise UsageError(
-                f"{self.checkpointer.path} holds no checkpoint to resume from. To "
-                "resume only if there is one, pass "
-                "resume_from_checkpoint=trainer.has_checkpoint()."
-            )
-        path = str(Location.parse(asked))
-        if is_trainers_own(path):
-            return path, None
-        if (step := checkpoints.folders.step_of(path)) is not None:
-            if checkpoints.ends_before(step):
-                # get_last_checkpoint finds the folder of a save that was killed.
-                checkpoints.warn("%s was never committed. Resuming the newest.", path)
-                return None, Resume(self, checkpoints, None)
-            path = checkpoints.open(None, step).path
-        return None, Resume(self, checkpoints, path)
+        path = checkpoints.choose(asked)
+        stack.callback(setattr, self, "_async_plain", None)
+        if path and is_trainers_own(path):
+            plain = PlainFolder(self, path)
+            if plain.is_for_trainer():
+                self._async_plain = PlainPlace(self, path, plain.ranks, by_trainer=True)
+                return path
+        resume = self._async_resume = Resume(self, checkpoints, path)
+        stack.callback(setattr, self, "_async_resume", None)
+        stack.enter_context(resume.opened())
+        if ranks := resume.plain_ranks:
+            self._async_plain = PlainPlace(self, resume.folder, ranks, by_trainer=False)
+        return resume.folder
 
     def _validate_args(self) -> None:
         super()._validate_args()
@@ -175,14 +165,15 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             resume_from_checkpoint,
             trial,
         )
-        resume = self._async_resume
-        # A subclass has declined the resume.
-        if resume and resume_from_checkpoint is None:
-            resume = self._async_resume = None
-        if resume is None:
-            return init()
+        if resume_from_checkpoint is None:  # A subclass may have declined the resume.
+            self._async_resume = self._async_plain = None
+        start = init()
+        if self._async_plain:
+            start = self._async_plain.start(*start, is_stream=num_epochs == sys.maxsize)
+        if not (resume := self._async_resume):
+            return start
         resume.init_state = init
-        resume.epoch, resume.skip = init()
+        resume.epoch, resume.skip = start
         return resume, 0
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -190,6 +181,9 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         batching = epochs.batching_of(self, loader)
         if self._async_resume:
             self.__find_place(self._async_resume, loader, batching)
+        if plain := self._async_plain:
+            for loss in plain.losses(loader, batching):
+                self._async_checkpoints.warn("%s", loss)
         self._async_checkpoints.progress.batching = batching
         self.__last_step = self.state.global_step
         return model, loader
@@ -254,20 +248,23 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
                 steps_trained_in_current_epoch=resume.skip,
             )
         is_first = epoch == kwargs["epochs_trained"]
-        skips = is_first and kwargs["steps_trained_in_current_epoch"] > 0
-        loader = self.__loader_for(train_dataloader, epoch, skips)
+        skip = kwargs["steps_trained_in_current_epoch"] if is_first else 0
+        loader = self.__loader_for(train_dataloader, epoch, skip)
         super()._run_epoch(epoch=epoch, train_dataloader=loader, **kwargs)
 
-    def __loader_for(self, loader: Any, epoch: int, skips: bool) -> Any:
+    def __loader_for(self, loader: Any, epoch: int, skip: int) -> Any:
         checkpoints = self._async_checkpoints
         checkpointer, progress = checkpoints.checkpointer, checkpoints.progress
-        if skips and progress.position and (resume := self._async_resume):
+        reads_up_to_it = self._async_plain and self._async_plain.enters_stream
+        if skip and progress.position and (resume := self._async_resume):
             self._load_rng_state(resume.folder)  # `batches` needs it before it begins
-        elif not skips and self.__can_follow(loader):
+        elif (reads_up_to_it or not skip) and self.__can_follow(loader):
             fresh = epochs.Position(epochs.shape_of(self, loader), epoch, 0)
             progress.position = epochs.enter_epoch(
                 checkpointer, loader, progress.position, fresh
             )
+            if skip:
+                epochs.Epoch(checkpointer, loader, fresh).skip(skip)
         else:  # Trainer skips by the step, now and after the next resume.
             checkpointer.forget_position()
             return loader

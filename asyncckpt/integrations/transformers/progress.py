@@ -44,6 +44,7 @@ class Progress:
         self.pending_best: PendingSave | None = None
         self.ran_overrides = False  # whether the trainer's save methods were called
         self.generation: dict[str, Any] | None = None  # as loaded
+        self.plain: dict[str, Any] | None = None  # a plain Trainer's state, as loaded
         self._loaded: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -70,13 +71,16 @@ class Progress:
 
     def loaded_state(self) -> dict[str, Any]:
         """What ``trainer_state.json`` would hold. This is a collective."""
+        state = self.plain or self._broadcast()
+        known = {field.name for field in fields(TrainerState)}
+        return {key: value for key, value in state.items() if key in known}
+
+    def _broadcast(self) -> Any:
         loaded, self._loaded = self._loaded, None
         text: list[Any] = [None if loaded is None else loaded.numpy().tobytes()]
         if self._trainer.args.world_size > 1:
             dist.broadcast_object_list(text)
-        state: dict[str, Any] = json.loads(text[0])
-        known = {field.name for field in fields(TrainerState)}
-        return {key: value for key, value in state.items() if key in known}
+        return json.loads(text[0])
 
     def name_best(self) -> None:
         """Set ``best_model_checkpoint``, once the best save has committed."""
@@ -98,3 +102,16 @@ class Progress:
         # size needs a new plan.
         size = max(1 << len(text).bit_length(), _LEAST_BYTES)
         return torch.frombuffer(bytearray(text.ljust(size), "ascii"), dtype=torch.uint8)
+
+
+class PlainProgress:
+    """Fills a ``Progress`` from a plain ``Trainer``'s ``trainer_state.json``."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._progress.plain, self._progress.ran_overrides = state, True

@@ -10,7 +10,6 @@ from typing import Any
 import transformers
 from transformers import Trainer
 from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
     is_sagemaker_mp_enabled,
     is_torch_xla_available,
 )
@@ -142,18 +141,6 @@ def check_training(trainer: Any, trial: object) -> None:
                 f"{name} would upload checkpoint-N folders, which hold no model. Set "
                 f"{switch}=false, and upload from checkpoint_options['on_commit']."
             )
-
-
-def check_trainers_own(trainer: Any, folder: str) -> None:
-    """Refuse a ``checkpoint-N`` of the plain ``Trainer`` that it could not load."""
-    is_adapter = os.path.isfile(os.path.join(folder, ADAPTER_CONFIG_NAME))
-    if trainer.is_distributed_loading_by_transformers and not is_adapter:
-        raise UsageError(
-            f"{folder} is a checkpoint of the plain Trainer, which cannot load it into "
-            "a model sharded by distributed_config. Resume it once without "
-            "distributed_config until the next save, or give that folder to "
-            "from_pretrained and train afresh."
-        )
 
 
 def _is_pushed(path: str, output_dir: str) -> bool:

@@ -1,4 +1,4 @@
-"""Resumes from a checkpoint of ours, calling each load method when ``Trainer`` would.
+"""Resumes through our loader, calling each load method when ``Trainer`` would.
 
 The methods get a private folder. It has ``trainer_state.json``, and links to the files
 that subclasses and callbacks wrote.
@@ -20,7 +20,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from asyncckpt.integrations.interface import format_truncated, rng
 from asyncckpt.integrations.transformers import overrides, trl_state
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints, Found
-from asyncckpt.integrations.transformers.folders import folder_name
+from asyncckpt.integrations.transformers.folders import folder_name, is_extra
+from asyncckpt.integrations.transformers.generators import kept_in_step
 from asyncckpt.integrations.transformers.overrides import WeightMarks, overriders
 
 _WEIGHTS, _OPTIMIZER, _SCALER, _RNG = overrides.LOAD_METHODS
@@ -45,6 +46,11 @@ class Resume:
         # Trainer asks for its first epoch before there is a model to load into, and
         # only the load tells which checkpoint is sound. It needs the number later.
         return self.epoch
+
+    @property
+    def plain_ranks(self) -> int | None:
+        """How many ranks saved it, if the plain ``Trainer`` did."""
+        return self._found.checkpoint.world_size if self._found.is_plain else None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -104,9 +110,14 @@ class Resume:
         # An override's changes to the weights since their early load are kept.
         changed = weights.changed().values() if weights else ()
         kept = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in changed]
-        found = checkpoints.load(self._which, self._found)
+        device, ranks = trainer.args.device, trainer.args.world_size
+        at_launch = rng.capture(device)
+        with kept_in_step(self._found.checkpoint.world_size, ranks):
+            found = checkpoints.load(self._which, self._found)
         # Other code may draw random numbers before training starts.
-        self._rng = rng.capture(trainer.args.device)
+        self._rng = rng.capture(device)
+        if found.is_plain:  # Trainer's skip repeats the first shuffle from the seed.
+            rng.restore(at_launch, device)
         if found.checkpoint.path == self._found.checkpoint.path:
             with torch.no_grad():
                 for tensor, values in kept:
@@ -128,13 +139,15 @@ class Resume:
     def _lay_out(self, found: Found) -> None:
         self._found, folder = found, Path(self.folder)
         state = found.progress.loaded_state()
-        self._best = state.pop("best_model_checkpoint")  # Trainer would drop a URL
+        self._best = state.pop("best_model_checkpoint", None)  # Trainer drops a URL
         folder.mkdir(exist_ok=True)
         for path in folder.iterdir():
             path.unlink()
         (folder / TRAINER_STATE_NAME).write_text(json.dumps(state))
         for path in found.files.glob("*"):
-            if path.name != TRAINER_STATE_NAME:
+            # An override must not load another layout's state over what was fitted.
+            is_fitted = found.is_plain and not is_extra(path.name)
+            if path.name != TRAINER_STATE_NAME and not is_fitted:
                 (folder / path.name).symlink_to(path)
 
     def _call(self, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:

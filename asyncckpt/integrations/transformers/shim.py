@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import Trainer
 
+from asyncckpt.integrations.transformers.generators import kept_in_step
 from asyncckpt.integrations.transformers.overrides import overriders
 
 if TYPE_CHECKING:
     from asyncckpt.integrations.transformers.best_model import BestModel
+    from asyncckpt.integrations.transformers.plain_place import PlainPlace
     from asyncckpt.integrations.transformers.resume import Resume
     from asyncckpt.integrations.transformers.saver import Saver
 
@@ -33,6 +35,7 @@ def put_before_trainer(cls: type) -> None:
 class TrainerShim(Trainer):  # type: ignore[misc]
     _async_saver: Saver
     _async_resume: Resume | None
+    _async_plain: PlainPlace | None
     _async_best: BestModel | None
     __is_building = __was_sharded_at_load = False
 
@@ -121,7 +124,9 @@ class TrainerShim(Trainer):  # type: ignore[misc]
         if resume := self.__resume_from(checkpoint):
             resume.load_rng()
         else:
-            super()._load_rng_state(checkpoint)
+            plain = self._async_plain
+            with kept_in_step(plain.ranks if plain else None, self.args.world_size):
+                super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
         best = self._async_best
