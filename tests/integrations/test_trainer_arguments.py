@@ -154,7 +154,9 @@ def test_the_manual_moves_a_job_over_from_the_plain_trainer(tmp_path):
     plain.train()
     stopped(tmp_path, 3, plain=True, **SHORT)
     new = make_trainer(tmp_path, plain=True, init_seed=1, **SHORT)
-    names = run_snippet("`Trainer`", model=new.model, args=new.args, dataset=samples())
+    names = run_snippet(
+        "From `Trainer`", model=new.model, args=new.args, dataset=samples()
+    )
     assert outcome(names["trainer"]) == outcome(plain)
     assert steps_in(names["trainer"]) == [4, 6]
 
