@@ -10,7 +10,8 @@ from torch import Tensor
 
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
 from asyncckpt.format.pieces import TensorInfo
-from asyncckpt.load import stream
+from asyncckpt.format.regions import whole
+from asyncckpt.load import windows
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.verify import Progress
 
@@ -81,12 +82,13 @@ def tally_pairs(
     ones, others = [one for one, _ in pairs], [other for _, other in pairs]
     tallies = [Tally() for _ in pairs]
     done, total = 0, sum(tensor.nbytes for tensor in ones)
-    window_bytes = stream.window_for(first.manifest, second.manifest)
-    for window in stream.windows((stream.size_of(*p) for p in pairs), window_bytes):
+    readers = windows.RegionReader(first), windows.RegionReader(second)
+    window_bytes = windows.window_for(first, second)
+    for window in windows.cut((windows.size_of(*p) for p in pairs), window_bytes):
         for (number, _, _), one, other in zip(
             window,
-            stream.read_window(first, ones, window),
-            stream.read_window(second, others, window),
+            _read(readers[0], ones, window),
+            _read(readers[1], others, window),
             strict=True,
         ):
             has_numbers = ones[number].dtype in SAFETENSORS_NAME
@@ -97,3 +99,16 @@ def tally_pairs(
         if progress:
             progress(done, total)
     return tallies
+
+
+def _read(
+    reader: windows.RegionReader,
+    tensors: list[TensorInfo],
+    window: list[windows.Stretch],
+) -> list[Tensor]:
+    wanted = [
+        (tensors[number], whole(tensors[number].shape).between(start, stop))
+        for number, start, stop in window
+    ]
+    parts = zip(wanted, reader.read(wanted), strict=True)
+    return [windows.as_tensor(data, tensor.dtype) for (tensor, _), data in parts]

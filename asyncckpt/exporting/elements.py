@@ -1,53 +1,54 @@
-"""Streams the elements of an export's tensors, a window at a time."""
+"""Streams the elements of an export's tensors, a window at a time.
+
+Only a cast or a conversion imports torch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import tee
 from math import prod
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from asyncckpt.exporting.convert import Converter, Later
 from asyncckpt.exporting.plan import ExportedTensor
 from asyncckpt.format.conversion import Weight
 from asyncckpt.format.dtypes import ITEMSIZE, carrier, is_float, torch_dtype
-from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Box, Region, whole
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from asyncckpt.load.sources.base import CheckpointSource
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from asyncckpt.exporting.convert import Later
 
 
 class Elements:
     def __init__(self, reader: CheckpointSource) -> None:
-        self._reader, self._window_bytes = reader, stream.window_for(reader.manifest)
+        self._reader, self._window_bytes = reader, windows.window_for(reader)
         self.overflowed: dict[str, None] = {}  # the tensors whose cast made infinities
-        self._wanted: list[tuple[TensorInfo, Region]] = []  # for the current window
-        self._read: dict[int, Tensor] = {}
 
-    def of(self, entries: Sequence[ExportedTensor]) -> Iterator[Tensor]:
-        """Yield flat parts in the entries' order, checked and cast."""
+    def of(self, entries: Sequence[ExportedTensor]) -> Iterator[memoryview]:
+        """Yield the entries' bytes, checked and cast. A part lasts until the next."""
+        planned, ahead = tee(self._windows(entries))
+        reads = windows.read_ahead(self._reader, (each.wanted for each in ahead))
+        for read, window in zip(reads, planned, strict=True):
+            window.read = read
+            for part in window.parts:
+                yield part()
+
+    def _windows(self, entries: Sequence[ExportedTensor]) -> Iterator[_Window]:
         grains = list(map(self._grain, entries))
         sizes = (
             (prod(entry.shape) // grain, grain * _itemsize(entry))
             for entry, grain in zip(entries, grains, strict=True)
         )
-        for window in stream.windows(sizes, self._window_bytes):
-            self._wanted = []
-            parts = [
-                part
-                for at, start, stop in window
-                for part in self._ask(
-                    entries[at], start * grains[at], stop * grains[at]
-                )
-            ]
-            self._read = dict(
-                enumerate(stream.read_regions(self._reader, self._wanted))
-            )
-            for part in parts:
-                tensor = part().contiguous()
-                # A single element may keep any stride, and then has no view as bytes.
-                yield tensor.as_strided((tensor.numel(),), (1,))
+        for stretches in windows.cut(sizes, self._window_bytes):
+            window = _Window(self.overflowed)
+            for at, start, stop in stretches:
+                window.ask(entries[at], start * grains[at], stop * grains[at])
+            yield window
 
     def _grain(self, entry: ExportedTensor) -> int:
         """Windows end at multiples of this, or both would read a transposed slice."""
@@ -57,28 +58,54 @@ class Elements:
         most = self._window_bytes // _itemsize(entry)
         return next((numel for numel in slices if 0 < numel <= most), 1)
 
-    def _ask(self, entry: ExportedTensor, start: int, stop: int) -> list[Later]:
-        region = whole(entry.shape).between(start, stop)
-        if isinstance(entry.step, Weight):
-            return [self._ask_region(entry, entry.step.name, region)]
-        dtype = torch_dtype(carrier(entry.dtype))
-        converter = Converter(partial(self._ask_box, entry), dtype)
-        return [converter.box(entry.step, box) for box in region.boxes()]
+
+class _Window:
+    """Once what is ``wanted`` has been ``read``, the ``parts`` give their bytes."""
+
+    def __init__(self, overflowed: dict[str, None]) -> None:
+        self.wanted: list[windows.Wanted] = []
+        self.read: list[memoryview] = []
+        self.parts: list[Callable[[], memoryview]] = []
+        self._overflowed = overflowed
+
+    def ask(self, entry: ExportedTensor, start: int, stop: int) -> None:
+        region, step = whole(entry.shape).between(start, stop), entry.step
+        if not isinstance(step, Weight):
+            from asyncckpt.exporting.convert import Converter
+
+            dtype = torch_dtype(carrier(entry.dtype))
+            converter = Converter(partial(self._ask_box, entry), dtype)
+            made = [converter.box(step, box) for box in region.boxes()]
+        elif entry.sources[step.name].dtype != entry.dtype:
+            made = [self._ask_region(entry, step.name, region)]
+        else:
+            number = len(self.wanted)
+            self.wanted.append((entry.sources[step.name], region))
+            self.parts.append(lambda: self.read[number])
+            return
+        self.parts += [partial(_bytes_of, part) for part in made]
 
     def _ask_box(self, entry: ExportedTensor, name: str, box: Box) -> Later:
         flat = self._ask_region(entry, name, Region(*box, 0, prod(box[1])))
         return lambda: flat().view(box[1])
 
     def _ask_region(self, entry: ExportedTensor, name: str, region: Region) -> Later:
-        self._wanted.append((entry.sources[name], region))
-        return partial(self._take, entry, len(self._wanted) - 1)
+        self.wanted.append((entry.sources[name], region))
+        return partial(self._take, entry, len(self.wanted) - 1)
 
     def _take(self, entry: ExportedTensor, number: int) -> Tensor:
-        part = self._read.pop(number)
+        part = windows.as_tensor(self.read[number], self.wanted[number][0].dtype)
         cast = part.to(torch_dtype(entry.dtype))
         if cast is not part and is_float(entry.dtype) and _overflows(part, cast):
-            self.overflowed[entry.name] = None
+            self._overflowed[entry.name] = None
         return cast.view(torch_dtype(carrier(entry.dtype)))
+
+
+def _bytes_of(part: Later) -> memoryview:
+    tensor = part().contiguous()
+    # A single element may keep any stride, and then has no view as bytes.
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch_dtype("uint8")).numpy().data
 
 
 def _itemsize(entry: ExportedTensor) -> int:

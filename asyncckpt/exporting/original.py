@@ -10,7 +10,6 @@ from asyncckpt.errors import (
     UnsupportedStateError,
     format_truncated,
 )
-from asyncckpt.exporting.convert import first_element
 from asyncckpt.exporting.model import StoredModel, refusal
 from asyncckpt.format.conversion import Step, Weight, nth, shape_of, weights_in
 from asyncckpt.format.description import FUSED, Original
@@ -64,6 +63,8 @@ def original_steps(
     model: StoredModel, original: Original, kept: Collection[str]
 ) -> list[tuple[str, Step]]:
     """Return what is made of the weights in ``kept``, in the order of its reads."""
+    from asyncckpt.exporting.convert import first_element  # It imports torch.
+
     try:
         converted = _converted(model, original, kept)
     except (ValueError, IndexError) as error:

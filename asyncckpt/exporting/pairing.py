@@ -16,8 +16,8 @@ from asyncckpt.exporting.model import StoredModel, refusal
 from asyncckpt.format.dtypes import is_float
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Shape, whole
-from asyncckpt.load import stream
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.windows import RegionReader, as_tensor
 
 _SAMPLE = 512  # elements
 _FEWEST = 16  # With fewer, two tensors may be alike by chance.
@@ -25,8 +25,6 @@ _FEWEST = 16  # With fewer, two tensors may be alike by chance.
 
 def check_pairing(reader: CheckpointSource, model: StoredModel) -> None:
     """Refuse if a shadow is unlike its own weight, and much like another."""
-    if not model.averaged:
-        return
     alike: dict[Shape, dict[str, TensorInfo]] = defaultdict(dict)
     for name, weight in model.unaveraged.items():
         if weight.kind == "weight" and is_float(weight.dtype):
@@ -70,7 +68,8 @@ def _samples(
         (tensor, whole(tensor.shape).between(0, min(prod(tensor.shape), _SAMPLE)))
         for tensor in tensors.values()
     ]
-    parts = (part.double() for part in stream.read_regions(reader, wanted))
+    read = zip(tensors.values(), RegionReader(reader).read(wanted), strict=True)
+    parts = (as_tensor(data, tensor.dtype).double() for tensor, data in read)
     centred = (part - part.mean() for part in parts)
     return {
         name: part / part.norm() for name, part in zip(tensors, centred, strict=True)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
-
-import torch
+from typing import IO, TYPE_CHECKING, Any
 
 from asyncckpt.errors import (
     DamagedCheckpointError,
@@ -19,7 +18,6 @@ from asyncckpt.errors import (
 )
 from asyncckpt.exporting.elements import Elements
 from asyncckpt.exporting.find import find_model
-from asyncckpt.exporting.pairing import check_pairing
 from asyncckpt.exporting.plan import ExportOptions, ExportPlan, plan_export
 from asyncckpt.exporting.target import old_files, open_target, remove_old
 from asyncckpt.format.dtypes import is_float
@@ -31,7 +29,11 @@ from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.drafts import open_drafts
 
+if TYPE_CHECKING:
+    import torch
+
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?")
+_FLUSH_BYTES = 16 << 20
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
@@ -100,7 +102,10 @@ def export_files(
         found = find_model(reader.saved, model)
         plan = plan_export(reader.saved, found, options)
     old_files(storage, reader, plan, overwrite)
-    check_pairing(reader, found)
+    if found.averaged:
+        from asyncckpt.exporting.pairing import check_pairing  # It imports torch.
+
+        check_pairing(reader, found)
     elements = Elements(reader)
     notes = _write(reader, elements, plan, storage, overwrite, progress)
     for warning in (*plan.warnings, *notes):
@@ -137,8 +142,7 @@ def _write(
                 for file in batch:
                     with drafts.create(file.name, small=not file.entries) as out:
                         count.add(out.write(file.head))
-                        for part in elements.of(file.entries):
-                            count.add(out.write(part.view(torch.uint8).numpy().data))
+                        _fill(out, elements.of(file.entries), count, drafts.holds_many)
                 if batch is batches[-1]:
                     notes = complete_crcs(reader)
                 if batch is batches[0]:
@@ -150,6 +154,19 @@ def _write(
                 storage.delete(published)
             raise
     return notes
+
+
+def _fill(
+    out: IO[bytes], parts: Iterable[memoryview], count: ByteCount, is_kept: bool
+) -> None:
+    unflushed = 0
+    for part in parts:
+        count.add(written := out.write(part))
+        unflushed += written
+        if is_kept and unflushed >= _FLUSH_BYTES and sys.platform == "linux":
+            # This starts the disk's work now, which would else wait for the last fsync.
+            os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            unflushed = 0
 
 
 def _require_bool(value: object, name: str) -> None:

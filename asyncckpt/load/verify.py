@@ -19,6 +19,7 @@ from asyncckpt.format.manifest import Attachment, Manifest, ShardFile, stored_pi
 from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.format.regions import whole
 from asyncckpt.format.shards import Shard
+from asyncckpt.load.assemble import map_shards, plan_shards
 from asyncckpt.load.plan import holders, pieces_of
 from asyncckpt.load.sources.base import CheckpointSource, requests
 from asyncckpt.load.sources.crcs import unchecked_notes
@@ -154,8 +155,6 @@ def _read_spans(
 def _read_tensors(
     source: CheckpointSource, progress: Progress | None, values: ValueCheck | None
 ) -> None:
-    from asyncckpt.load.assemble import map_shards, plan_shards  # It imports torch.
-
     planned = plan_shards(source)
     count = ByteCount(sum(shard.size for shard in planned), progress)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from asyncckpt import open_checkpoint
 from asyncckpt.format import hashes
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from tests.cli.conftest import ODD_TEXT, cli, folder_of, save_three
 from tests.exporting.helpers import flip_last_byte, saved
 from tests.faults.job import Job
@@ -91,7 +91,7 @@ def test_verify_finds_a_flipped_bit_in_any_checkpoint_of_a_run(run):
     ("steps", "start", "gap"), [((), 1.5, 0.5), ((10,), 1, 1), ((20, 10), 1.5, 0.5)]
 )
 def test_diff_measures_what_changed(run, monkeypatch, steps, start, gap):
-    monkeypatch.setattr(stream, "window_for", lambda *_: 100)
+    monkeypatch.setattr(windows, "window_for", lambda *_: 100)
     outcome = cli("diff", run, *(f"--step={step}" for step in steps), "--json")
     (found,) = outcome.json["differences"]
     assert (outcome.code, found["name"]) == (1, "model/1.weight")

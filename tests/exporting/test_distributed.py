@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from asyncckpt import UnsupportedStateError, export
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from tests.exporting.helpers import (
     assert_same_files,
     moe,
@@ -107,7 +107,7 @@ def root(tmp_path_factory):
     ],
 )
 def test_the_original_format_of_any_layout(root, name, theirs, tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "window_for", lambda *_: 1000)
+    monkeypatch.setattr(windows, "window_for", lambda *_: 1000)
     export(root / name, tmp_path, original_format=True)
     assert_same_files(tmp_path, root / theirs)
 

@@ -21,7 +21,7 @@ from asyncckpt import (
 )
 from asyncckpt.exporting.pipeline import export
 from asyncckpt.format import hashes
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from asyncckpt.storage import Storage
 from tests.exporting.helpers import (
     flip_last_byte,
@@ -73,7 +73,7 @@ def checkpoint(tmp_path):
 
 @pytest.mark.parametrize("window", [44, 1 << 20])
 def test_any_module_exports_its_state_dict(checkpoint, tmp_path, monkeypatch, window):
-    monkeypatch.setattr(stream, "window_for", lambda *_: window)
+    monkeypatch.setattr(windows, "window_for", lambda *_: window)
     files = export(tmp_path / "run", tmp_path / "out")
     assert files == [str(tmp_path / "out/model.safetensors")]
     assert names_in(tmp_path / "out") == ["model.safetensors"]
@@ -86,10 +86,10 @@ def test_any_module_exports_its_state_dict(checkpoint, tmp_path, monkeypatch, wi
     st.integers(8, 100),
 )
 def test_windows_hold_each_element_once_and_never_too_much(sizes, limit):
-    windows = list(stream.windows(sizes, limit))
-    covered = [(n, at) for w in windows for n, a, b in w for at in range(a, b)]
+    cut = list(windows.cut(sizes, limit))
+    covered = [(n, at) for w in cut for n, a, b in w for at in range(a, b)]
     assert covered == [(n, at) for n, size in enumerate(sizes) for at in range(size[0])]
-    assert all(sum((b - a) * sizes[n][1] for n, a, b in w) <= limit for w in windows)
+    assert all(sum((b - a) * sizes[n][1] for n, a, b in w) <= limit for w in cut)
 
 
 def test_large_weights_become_shards_with_an_index(checkpoint, tmp_path):
@@ -290,17 +290,17 @@ def test_damage_in_a_later_shard_leaves_a_bucket_as_it_was(tmp_path, moto, monke
 
 
 _ALONE = """
-import sys
+import sys, torch
 for name in ("accelerate", "deepspeed", "transformers", "peft"):
     sys.modules[name] = None
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from asyncckpt.exporting.pipeline import export
 
 def peak():
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) << 10 for line in status if "VmHWM" in line)
 
-stream.SMALLEST_WINDOW = 8 << 20
+windows.SMALLEST_WINDOW = 8 << 20
 before = peak()
 export(sys.argv[1], sys.argv[2], dtype="bfloat16")
 print(peak() - before)

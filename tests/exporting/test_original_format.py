@@ -17,7 +17,7 @@ from asyncckpt.exporting.convert import Converter
 from asyncckpt.format import hashes
 from asyncckpt.format.conversion import Weight, shape_of
 from asyncckpt.format.regions import whole
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.state.describe_trace import traced
 from tests.exporting.helpers import (
@@ -117,7 +117,7 @@ def test_every_operation_of_transformers_through_a_small_window(tmp_path, monkey
     shapes |= {"qq": (16, 5), "kk": (8, 5), "vv": (8, 5), "dd": (11, 1, 4)}
     shapes |= {"ee": (11, 2, 1), "ff": (5, 12), "gg": (50, 3), "hh": (3, 4, 5)}
     model = converting(steps, **shapes, text=(3, 4, 5), vision=(3, 6, 5))
-    monkeypatch.setattr(stream, "window_for", lambda *_: 172)
+    monkeypatch.setattr(windows, "window_for", lambda *_: 172)
     assert_exports_as_saved(model, tmp_path)
     written = {name.removeprefix("old.") for name in tensors_in(tmp_path / "a")}
     assert written >= {"a0", "c0", "qkv", "d3", "e.10.up", "f0", "g0", "h2", "i.5.up"}
@@ -168,7 +168,7 @@ def test_any_box_of_any_chain_of_steps_is_what_torch_gives(data):
 )
 def test_each_byte_is_read_about_once(source, operations, tmp_path, monkeypatch):
     monkeypatch.setattr(hashes, "BLOCK_BYTES", 4096)
-    monkeypatch.setattr(stream, "window_for", lambda *_: 200_000)
+    monkeypatch.setattr(windows, "window_for", lambda *_: 200_000)
     model = converting([WeightConverter(source, "ee", operations)], ee=(12, 256, 128))
     checkpoint, sizes, read = saved(model, tmp_path / "run"), [], Reader.read_blocks
 

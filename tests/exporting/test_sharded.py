@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from asyncckpt import AsyncCheckpointer, MismatchError, open_checkpoint
 from asyncckpt.exporting.pipeline import export
-from asyncckpt.load import stream
+from asyncckpt.load import windows
 from tests.exporting.helpers import TOKENS, gpt2, logits, read_json
 from tests.support.ranks import run_ranks
 from tests.support.strategies import make_accelerator
@@ -71,7 +71,7 @@ def test_from_pretrained_gives_the_same_logits(trained, name, tmp_path, monkeypa
     from transformers import AutoModelForCausalLM
 
     root, expected = trained
-    monkeypatch.setattr(stream, "window_for", lambda *_: 1000)
+    monkeypatch.setattr(windows, "window_for", lambda *_: 1000)
     export(root / name, tmp_path)
     assert read_json(tmp_path / "config.json")["architectures"] == ["GPT2LMHeadModel"]
     model = AutoModelForCausalLM.from_pretrained(tmp_path)

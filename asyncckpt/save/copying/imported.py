@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from math import prod
 
-import torch
 from msgspec.structs import replace
 
 from asyncckpt.format import hashes
@@ -23,10 +22,10 @@ from asyncckpt.format.manifest import (
 )
 from asyncckpt.format.names import index_name, shard_name
 from asyncckpt.format.regions import whole
-from asyncckpt.load import stream
 from asyncckpt.load.assemble import map_shards, plan_shards
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.verify import ByteCount, Progress, ValueCheck, complete_crcs
+from asyncckpt.load.windows import RegionReader
 from asyncckpt.save.copying.ours import place_of
 from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import in_parallel
@@ -48,8 +47,7 @@ class ImportedFiles:
             (tensor, whole(tensor.shape).between(0, _sampled(prod(tensor.shape))))
             for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
         ]
-        parts = stream.read_regions(self._source, sample)
-        elements = (part.view(torch.uint8).numpy().data for part in parts)
+        elements = RegionReader(self._source).read(sample)
         return hashes.digest_all((manifest.folder.encode(), *elements))
 
     def resembles(self, manifest: Manifest) -> bool:

@@ -26,6 +26,7 @@ from asyncckpt.format.names import MANIFEST, Attempt
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.verify import Progress, verify
+from asyncckpt.save.copying.imported import ImportedFiles
 from asyncckpt.save.copying.ours import OurFiles
 from asyncckpt.storage import NoSuchFile, ShortRead, Storage
 from asyncckpt.storage.catalog import (
@@ -77,7 +78,8 @@ class Copied:
 
 
 def copy_checkpoint(source: CheckpointSource, run: Storage, stages: Stages) -> Copied:
-    original, step = _original(source), source.manifest.step
+    step = source.manifest.step
+    original = OurFiles(source) if isinstance(source, Reader) else ImportedFiles(source)
 
     # 1. Find the copy's lineage. If the run has had this copy, there is nothing to do.
     folders = find_folders(run)
@@ -118,14 +120,6 @@ def copy_checkpoint(source: CheckpointSource, run: Storage, stages: Stages) -> C
         raise
     _confirm(run, commit)
     return Copied("copied", commit, original.notes + _place_notes(run, commit, before))
-
-
-def _original(source: CheckpointSource) -> Original:
-    if isinstance(source, Reader):
-        return OurFiles(source)
-    from asyncckpt.save.copying.imported import ImportedFiles  # It imports torch.
-
-    return ImportedFiles(source)
 
 
 def _find_earlier(
