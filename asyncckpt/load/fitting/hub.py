@@ -117,11 +117,11 @@ def missing_buffers(
     view: ModelView, notes: list[str] | None = None
 ) -> Callable[[], None] | None:
     """Return a step that fills the empty buffers that are in no checkpoint."""
-    refills = [
-        refill
-        for found in hub_models(view)
-        for refill in hub_buffers.refills(found, [] if notes is None else notes)
-    ]
+    refills, notes = [], [] if notes is None else notes
+    for found in hub_models(view):
+        refills += (own := hub_buffers.refills(found, notes))
+        if own or found.was_built_on_meta:
+            notes += hub_buffers.tie_notes(found)
 
     def fill() -> None:
         for buffer, value in refills:

@@ -27,19 +27,33 @@ def is_empty(found: HubModel, key: str) -> bool:
 
 
 def refuse_broken_ties(found: HubModel, present: Collection[str]) -> None:
-    tied = vars(found.model).get("all_tied_weights_keys")
-    if not tied or found.peft or not found.was_built_on_meta:
-        return
-    for pair in tied.items():
-        one, other = keys = [found.prefix + name for name in pair]
-        params = [found.params[key] for key in keys if key in found.params]
-        is_apart = len({id(param.stored_as or param) for param in params}) == 2
-        if is_apart and (one in present) != (other in present):
-            raise MismatchError(
-                f"The config and the checkpoint tie {one} to {other}, but here they "
-                "are apart, as to_empty leaves them. Call model.tie_weights() after "
-                "to_empty, and before you make the optimizer. Nothing was changed."
-            )
+    for one, other in _broken_ties(found) if found.was_built_on_meta else ():
+        if (one in present) != (other in present):
+            raise MismatchError(f"{_tie_again(one, other)} Nothing was changed.")
+
+
+def tie_notes(found: HubModel) -> list[str]:
+    """Where a file has both tensors, the load is right, but training will part them."""
+    return [_tie_again(*pair) for pair in _broken_ties(found)][:1]
+
+
+def _broken_ties(found: HubModel) -> Iterator[tuple[str, str]]:
+    tied = vars(found.model).get("all_tied_weights_keys") or {}
+    keys = found.base_keys() if tied else {}
+    for target, source in tied.items():
+        if target in keys and source in keys:
+            pair = keys[target][0], keys[source][0]
+            params = (found.params[key] for key in pair)
+            if len({id(param.stored_as or param) for param in params}) == 2:
+                yield pair
+
+
+def _tie_again(one: str, other: str) -> str:
+    return (
+        f"The config ties {one} to {other}, but here they are apart, as to_empty "
+        "leaves them. Call model.tie_weights() after to_empty, and before you make "
+        "the optimizer."
+    )
 
 
 def refills(found: HubModel, notes: list[str]) -> list[tuple[Tensor, Tensor]]:

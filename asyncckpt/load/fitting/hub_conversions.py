@@ -59,14 +59,15 @@ def place(
     if renames_only:
         rules = [rule for rule in rules if not hasattr(rule, "operations")]
     plain, _ = _renamed(model, [], saved, wanted)
-    if not is_original and _score(plain, wanted)[0] in (len(saved), len(wanted)):
+    without = _score(plain, wanted)
+    if not is_original and without[0] in (len(saved), len(wanted)):
         return plain
     placed, groups = _renamed(model, rules, saved, wanted)
     for name, (converter, sources) in groups.items():
         placed.steps |= _converted(found, name, converter, sources, wanted)
-    if _score(placed, wanted) == _score(plain, wanted):
+    if (score := _score(placed, wanted)) == without:
         return placed if is_original and _keeps_names(rules, plain) else plain
-    return max(placed, plain, key=lambda each: _score(each, wanted))
+    return placed if score > without else plain
 
 
 def ignored(
@@ -203,7 +204,7 @@ def _step_of(made: Any) -> Step:
     tensor = made[0] if isinstance(made, list) else made
     if not isinstance(tensor, Traced) or _has_zeros(tensor.step):
         raise UntraceableError("computes its values")
-    shape_of(tensor.step)
+    shape_of(tensor.step)  # which raises if a reshape does not fit
     return tensor.step
 
 

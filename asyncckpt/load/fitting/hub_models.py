@@ -49,7 +49,10 @@ class HubModel:
 
     @property
     def active(self) -> list[str]:
-        adapters = active_adapters(self.peft) if self.peft else []
+        # transformers knows nothing of the adapters that PEFT injected by itself.
+        is_known = not self.is_transformers or self.prefix != self.outer
+        is_known |= bool(vars(self.model).get("_hf_peft_config_loaded"))
+        adapters = active_adapters(self.peft) if self.peft and is_known else []
         return adapters or list(getattr(self.peft, "peft_config", ()))
 
     def own_name(self, key: str) -> str:
@@ -84,7 +87,7 @@ def live_params(view: ModelView) -> dict[str, Param]:
 
 def hub_models(view: ModelView) -> Iterator[HubModel]:
     """Yield the outermost ones. The program's own module may hold several."""
-    if sys.modules.keys().isdisjoint(("transformers", "diffusers", "peft")):
+    if not any(map(_is_hubs, view.root.modules())):
         return
     named = unsharded(view.root).named_modules()
     modules = {f"{name}." if name else "": module for name, module in named}
