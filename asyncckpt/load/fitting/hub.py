@@ -113,11 +113,9 @@ def may_lack(view: ModelView, present: Collection[str]) -> set[str]:
     return lacking
 
 
-def missing_buffers(
-    view: ModelView, notes: list[str] | None = None
-) -> Callable[[], None] | None:
+def missing_buffers(view: ModelView, notes: list[str]) -> Callable[[], None] | None:
     """Return a step that fills the empty buffers that are in no checkpoint."""
-    refills, notes = [], [] if notes is None else notes
+    refills = []
     for found in hub_models(view):
         refills += (own := hub_buffers.refills(found, notes))
         if own or found.was_built_on_meta:
