@@ -346,3 +346,11 @@ def test_registered_objects_are_matched_by_their_order(tmp_path):
     assert new_counter.count == 7
     assert_equal(average, new_average)
     assert_goes_on_alike(saved, resumed)
+
+
+def test_values_too_large_for_metadata_do_not_stop_the_load(load):
+    model = TinyLM()
+    state = {"model": model.state_dict(), "epoch": 2, "log": "x" * (5 << 20)}
+    loaded = load(state, {"model": TinyLM()})
+    assert loaded.metadata == {"epoch": 2}
+    assert "log is too large" in loaded.notes[0]

@@ -284,7 +284,7 @@ def refuse_and_shard(folder):
     theirs = Recorder(plain, SAVED)
     plain.train()
     dist.barrier()
-    trainer = trainer_for("fsdp", folder, "old")
+    trainer = trainer_for("fsdp_ep", folder, "old")
     assert not trainer.place_model_on_device
     ours = Recorder(trainer, SAVED)
     trainer.train(resume_from_checkpoint=Path(folder, "old", f"checkpoint-{SAVED}"))

@@ -22,6 +22,7 @@ from asyncckpt.strategies.optimizers import (
     OptimizerView,
     SavedGroup,
     SavedOptimizer,
+    options_of,
     state_name,
     type_name,
 )
@@ -41,6 +42,8 @@ def fit_optimizer(fit: Fit, view: OptimizerView) -> None:
         return
     saved = fit.optimizer(found)
     is_usable = fit.is_readable(name, found.value) and _is_alike(fit, view, saved)
+    if saved.is_positional and len(groups) > len(saved.groups):
+        groups = _live_groups(fit, view, joins_meshes=True)
     paired = pair_params(fit, name, saved, groups) if is_usable else None
     if paired is None:
         fit.account_for(found.value)
@@ -74,15 +77,19 @@ def fit_optimizer(fit: Fit, view: OptimizerView) -> None:
     )
 
 
-def _live_groups(fit: Fit, view: OptimizerView) -> list[list[LiveParam]]:
+def _live_groups(
+    fit: Fit, view: OptimizerView, *, joins_meshes: bool = False
+) -> list[list[LiveParam]]:
     groups: list[list[Param]] = [[] for _ in view.inner.param_groups]
     for slot, holder in zip(view.slots, view.holders, strict=True):
         groups[slot.group] += [param for param, _ in holder.members]
+    places = {id(param): at for at, param in enumerate(fit.job.params)}
+    if joins_meshes:
+        groups = _across_meshes(groups, view.inner.param_groups, places)
     if "FSDP1" in fit.job.layout.labels and any(
         len(h.members) > 1 for h in view.holders
     ):
         # Flat parameters are ordered by their units, and no other strategy's are.
-        places = {id(param): at for at, param in enumerate(fit.job.params)}
         groups = [sorted(group, key=lambda p: places[id(p)]) for group in groups]
     prefixes = {f"{model.name}/" for model in fit.job.models}
 
@@ -95,6 +102,23 @@ def _live_groups(fit: Fit, view: OptimizerView) -> list[list[LiveParam]]:
         return LiveParam(param.name, keys, shape, param.live.requires_grad, step)
 
     return [list(map(live, group)) for group in groups]
+
+
+def _across_meshes(
+    groups: list[list[Param]], options: list[dict[str, Any]], places: dict[int, int]
+) -> list[list[Param]]:
+    """Join the groups that Trainer has cut into one for each device mesh."""
+    joined: list[list[Param]] = []
+    last, seen = "", set[object]()
+    for group, found in zip(groups, map(repr, map(options_of, options)), strict=True):
+        meshes = {getattr(param.live, "device_mesh", None) for param in group}
+        if found == last and len(meshes) == 1 and meshes.isdisjoint(seen):
+            joined[-1] = sorted(joined[-1] + group, key=lambda p: places[id(p)])
+            seen |= meshes
+        else:
+            joined.append(group)
+            last, seen = found, meshes
+    return joined
 
 
 def _is_alike(fit: Fit, view: OptimizerView, saved: OptimizerState) -> bool:

@@ -53,8 +53,8 @@ class ForeignSource:
         if not (0 < ranks <= MAX_RANKS and 0 <= step <= MAX_INT):
             raise DamagedCheckpointError("its step or its number of ranks is invalid")
         try:
-            self._imported = listed.imported()
             metadata = values.encode_metadata(listed.metadata())
+            self._imported = listed.imported()
         except (UnsupportedStateError, UsageError) as error:  # It is over a limit.
             raise DamagedCheckpointError(str(error)) from None
         listing = listed.listing

@@ -14,8 +14,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from asyncckpt.errors import UnsupportedStateError, printable
+from asyncckpt.errors import UnsupportedStateError, format_truncated, printable
 from asyncckpt.format import values
+from asyncckpt.format.limits import MAX_METADATA_BYTES
 from asyncckpt.format.pieces import Component, Kind
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.sources.contents import Contents, WholeTensor
@@ -50,6 +51,7 @@ class ListedContents:
         self.listing, self._contents = Listing(), contents
         self._state = _storable(contents.state)
         self._found = find_state_dicts(self._state, contents.kinds)
+        self._notes = list(contents.notes)
         self._optimizers: list[OptimizerState] = []
         for kind, add in (
             ("model", self._add_model),
@@ -71,7 +73,7 @@ class ListedContents:
             return len(names) - 1
 
         state, contents = values.encode(self._state, "state", take), self._contents
-        notes = list(map(printable, contents.notes))
+        notes = list(map(printable, self._notes))
         return Raw(msgspec.json.encode(Imported(state, names, contents.kinds, notes)))
 
     def metadata(self) -> dict[str, Any]:
@@ -79,6 +81,20 @@ class ListedContents:
         listed = {key for each in self._found for key in each.path[:1] or each.value}
         plain = {key: value for key, value in self._state.items() if key not in listed}
         metadata: dict[str, Any] = _storable(plain | self._contents.metadata, True)
+        sizes = {
+            key: len(msgspec.json.encode(values.encode({key: value}, "metadata")))
+            for key, value in metadata.items()
+        }
+        left_out, room = [], MAX_METADATA_BYTES // 2  # The rest is for its framing.
+        for key in sorted(sizes, key=sizes.__getitem__):
+            if (room := room - sizes[key]) < 0:
+                left_out.append(key)
+                del metadata[key]
+        if left_out:
+            self._notes.append(
+                f"Its {format_truncated(left_out)} is too large for metadata, and was "
+                "left out."
+            )
         return metadata
 
     def step(self, folder: str, number_of: Callable[[Any], Any]) -> int:
