@@ -69,7 +69,7 @@ class ModelFile:
         if not isinstance(found, dict):
             raise malformed(path, "it holds no dict")
         found = {key: value for key, value in found.items() if isinstance(key, str)}
-        self.version, self.is_newer = _version(found.get("ds_version"), path)
+        self.version, self.release = _version(found.get("ds_version"), path)
         self.saved = saved = convert(found, _Saved, path)
         self.module = saved.module or {}
         self.groups: list[dict[str, Shape]] = saved.param_shapes or []
@@ -181,8 +181,8 @@ def _describe(value: Any, depth: int = 3) -> str:
     return "..."
 
 
-def _version(version: Any, path: str) -> tuple[str, bool]:
-    """Return it, and whether it is newer than any that this reader was tested with."""
+def _version(version: Any, path: str) -> tuple[str, tuple[int, int]]:
+    """Return it as text and as numbers. A newer minor version gets further checks."""
     oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
     too_old = refusal(
         f"a version before {oldest}", "Use the zero_to_fp32.py beside it."
@@ -198,7 +198,7 @@ def _version(version: Any, path: str) -> tuple[str, bool]:
     number = int(found[1]), int(found[2])
     if number < OLDEST:
         raise too_old
-    return version[:40], number > NEWEST
+    return version[:40], number
 
 
 def _check_parallelism(listing: Listing, model: ModelFile) -> None:

@@ -13,6 +13,7 @@ from asyncckpt.load.sources.archives import scalar
 from asyncckpt.load.sources.contents import WholeTensor
 from asyncckpt.load.sources.deepspeed.errors import CONVERT, malformed, refusal
 from asyncckpt.load.sources.deepspeed.model_file import (
+    NEWEST,
     Count,
     ModelFile,
     Ranks,
@@ -142,7 +143,7 @@ class OptimizerFile:
 def check_known(wrapper: dict[str, Any], path: str, model: ModelFile) -> None:
     """So far, each change to DeepSpeed's layout has come with a new entry."""
     unknown = wrapper.keys() - _UNUSED - set(_Wrapper.__struct_fields__)
-    if model.is_newer and unknown:
+    if model.release > NEWEST and unknown:
         raise NewerFormatError(
             f"{path} was written by DeepSpeed {model.version}, and has entries that "
             f"this asyncckpt does not know: {format_truncated(sorted(unknown))}. "

@@ -118,11 +118,12 @@ def _check_updates(listing: Listing, stage: Stage) -> list[str]:
     made = scalar(storage, inner.states[0].get("step"))
     counted = model.global_steps - model.skipped_steps
     # Older versions make one update with no gradients as they start.
-    if not isinstance(made, int | float) or made in (counted, counted + 1):
+    extra = (0, 1) if model.release < (0, 14) else (0,)
+    if not isinstance(made, int | float) or made - counted in extra:
         return []
     evidence = f"the optimizer has made {made:.0f} updates, and the engine {counted}"
     tag = re.fullmatch(r"global_step(\d{1,18})", listing.files.name)
-    is_mistagged = tag and made - int(tag[1]) + model.skipped_steps in (0, 1)
+    is_mistagged = tag and made - int(tag[1]) + model.skipped_steps in extra
     scheduled = isinstance(model.scheduler, dict) and model.scheduler.get("_last_lr")
     rates = [options.get("lr") for options, _ in inner.groups]
     is_comparable = isinstance(scheduled, list) and all(

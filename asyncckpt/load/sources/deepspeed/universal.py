@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from typing import Any
 
 from msgspec import Struct
 
 from asyncckpt.format.regions import Shape
-from asyncckpt.load.sources.archives import Archive, open_all
+from asyncckpt.load.sources.archives import Archive, open_all, scalar
 from asyncckpt.load.sources.contents import FileTensor, WholeTensor
 from asyncckpt.load.sources.deepspeed import samples
 from asyncckpt.load.sources.deepspeed.errors import malformed, refusal, two_saves
@@ -18,6 +19,7 @@ from asyncckpt.load.sources.deepspeed.listing import UNIVERSAL_FOLDER, Listing
 from asyncckpt.load.sources.deepspeed.model_file import (
     ModelFile,
     Ranks,
+    compare,
     is_tensor_parallel,
 )
 from asyncckpt.load.sources.deepspeed.optimizer_file import (
@@ -77,7 +79,10 @@ def read_universal(listing: Listing, models: list[ModelFile]) -> Trained:
     module = {k: v for each in reversed(models) for k, v in each.module.items()}
     masters: dict[str, FileTensor] = {}
     states = {}
-    for name, state in _read_folders(folder, shapes, is_divided).items():
+    found = _read_folders(folder, shapes, is_divided)
+    for _, names in groups:
+        _check_steps(folder, names, found)
+    for name, state in found.items():
         key = key_of(name, module)
         masters[key] = state.pop(_MASTER)
         states[key] = steps.get(name, {}) | state
@@ -152,26 +157,39 @@ def _read_folders(
     found: dict[str, dict[str, Any]] = {}
     for name, archives in zip(names, listed, strict=True):
         state = found[name] = {}
-        shape = None if is_divided else shapes[name]
+        master, shape = archives[_MASTER][0].value, shapes[name]
+        if is_divided and isinstance(master, dict):  # It has been merged.
+            shape = getattr(master.get("param"), "shape", shape)
         for key, (archive, path) in archives.items():
-            state[key] = archive.value
-            if key != "step":
-                state[key] = _tensor(archive.value, shape, path)
-                shape = state[key].shape
+            value = archive.value
+            state[key] = value if key == "step" else _tensor(value, shape, path)
     return found
 
 
-def _tensor(value: Any, shape: Shape | None, path: str) -> WholeTensor:
+def _tensor(value: Any, shape: Shape, path: str) -> WholeTensor:
     is_flat = not isinstance(value, dict)  # as it is from ZeRO-3
     tensor = value if is_flat else value.get("param")
     if not isinstance(tensor, WholeTensor):
         raise malformed(path, "it holds no tensor")
-    if shape is None or tensor.shape == shape:
+    if tensor.shape == shape:
         return tensor
-    # Versions before 0.20 leave padding at the end of a small weight.
+    # Older versions leave padding at the end of a small weight.
     if not (is_flat and len(tensor.shape) == 1 and tensor.shape[0] >= prod(shape)):
         raise malformed(path, f"it holds {list(tensor.shape)}, not {list(shape)}")
     return replace(tensor.between(0, prod(shape)), shape=shape)
+
+
+def _check_steps(
+    folder: Files, names: list[str], found: dict[str, dict[str, Any]]
+) -> None:
+    """The weights of a group were one vector, and had one count of updates."""
+    counted = [name for name in names if "step" in found.get(name, {})]
+    steps = {
+        folder.path(name): {"the step": scalar(folder.storage, found[name]["step"])}
+        for name in counted
+    }
+    for (one, step), (other, next_step) in pairwise(steps.items()):
+        compare(one, step, other, next_step)
 
 
 def _check_masters(
