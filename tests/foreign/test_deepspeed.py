@@ -64,7 +64,7 @@ WITHOUT_OPTIMIZER = {
     "zero2 adafactor": "'RMS' belongs to a flat vector",
     "zero0 bf16 slow shuffled": "could not be matched",
 }
-EXCLUDED = ["zero2 frozen excluded", "zero3 frozen excluded"]
+EXCLUDED = ["zero2 frozen excluded", "zero3 frozen frozentie excluded"]
 
 
 def save(words, root):
@@ -172,10 +172,14 @@ def test_state_that_cannot_be_named_is_left_out_with_a_note(runs, case):
 
 @pytest.mark.parametrize("case", cases([], EXCLUDED))
 def test_excluded_frozen_weights_are_missing_and_never_empty(runs, case):
-    (gathered, *_), (error, _) = runs.two[case][0]
+    (gathered, *_), (error, notes) = runs.two[case][0]
+    assert not any("ZeRO-3" in note for note in notes)
     assert "pos.weight" in error
     found = read_all(runs.root / case)
     lost = {"pos.weight", "blocks.0.gate", "blocks.1.up.bias"}
+    if "frozentie" in case:
+        lost.add("embed.weight")
+        assert "head.weight" not in found
     assert gathered.keys() - found.keys() == lost
     assert_holds(found, {k: v for k, v in gathered.items() if k not in lost})
 

@@ -247,7 +247,7 @@ def test_moments_of_only_some_weights_are_not_passed_off_as_all(copy_of):
 
 def test_a_weight_that_zero_3_did_not_save_is_missing_and_never_empty(copy_of):
     def forget(saved):
-        saved.update(frozen_param_shapes=None, frozen_param_fragments=None)
+        saved.update(frozen_param_shapes={}, frozen_param_fragments={})
 
     folder = copy_of("zero3")
     edit(folder, f"*{MODEL}", forget)

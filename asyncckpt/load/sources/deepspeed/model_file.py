@@ -77,6 +77,8 @@ class ModelFile:
         self.global_steps, self.skipped_steps = saved.global_steps, saved.skipped_steps
         self.global_samples, self.replicas = saved.global_samples, saved.dp_world_size
         self.scheduler = saved.lr_scheduler
+        # as exclude_frozen_parameters leaves it from ZeRO-2 on
+        self.omits_frozen = found.get("frozen_param_shapes", {}) is None
         self.client_state = {
             key: value
             for key, value in found.items()

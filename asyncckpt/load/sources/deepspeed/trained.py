@@ -110,11 +110,12 @@ def drop_placeholders(trained: Trained, model: ModelFile) -> None:
         and name not in buffers
         and not name.endswith("_extra_state")
     ]
-    drop(trained, lost, "ZeRO-3 saves no weight that is neither optimized nor frozen")
+    reason = "they were in no optimizer, and ZeRO-3 did not save them"
+    drop(trained, lost, None if model.omits_frozen else reason)
 
 
-def drop(trained: Trained, names: list[str], reason: str) -> None:
+def drop(trained: Trained, names: list[str], reason: str | None) -> None:
     for name in names:
         trained.weights.pop(name, None)
-    if names:
+    if names and reason:
         trained.notes.append(f"It lacks {format_truncated(names)}: {reason}.")
