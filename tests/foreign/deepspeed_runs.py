@@ -32,7 +32,6 @@ _ZERO = {
     "elastic": {"elastic_checkpoint": True},
     "offload": {"offload_optimizer": _CPU},
     "cpuadam": {"offload_optimizer": _CPU},
-    "partial": {"offload_optimizer": _CPU | {"ratio": 0.5}},
     "params": {"offload_optimizer": _CPU, "offload_param": _CPU},
     "hpz": {"zero_hpz_partition_size": 2},
     "onegroup": {"sub_group_size": 10**9},
@@ -93,7 +92,7 @@ def _optimizer(flags, rate, model):
             group["params"].reverse()
     if "onegroup" in flags:
         groups = [param for param in model.parameters() if param.requires_grad]
-    if {"cpuadam", "partial"} & set(flags):
+    if "cpuadam" in flags:
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
@@ -160,9 +159,14 @@ class Run(Job):
             weights = dict(self.model.module.named_parameters())
             found = weights | dict(_fused_state(self.model))
             return {name: each.detach().float().clone() for name, each in found.items()}
+        # DeepSpeed leaves an empty weight out of its optimizer, as if it were frozen.
+        empty = getattr(self.model, "module", self.model)._modules.get("unused")
+        empty = nn.Module() if empty is None else empty.requires_grad_(False)
         parts = self.accelerator, self.model, self.optimizer
         found = strategies.full_weights(self.accelerator, self.model)
-        return found | strategies.full_optimizer_state(*parts)
+        found |= strategies.full_optimizer_state(*parts)
+        empty.requires_grad_(True)
+        return found
 
     def ending(self):
         """All that an exact resume must end with."""
@@ -202,6 +206,13 @@ def convert(source, target):
     )
     with mock.patch("builtins.print"):
         ds_to_universal.main(options)
+
+
+def edit(folder, pattern, change):
+    for path in folder.glob(pattern):
+        saved = torch.load(path, weights_only=False)
+        change(saved)
+        torch.save(saved, path)
 
 
 def read_all(path, **options):

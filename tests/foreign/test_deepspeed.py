@@ -5,7 +5,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from asyncckpt import MismatchError, UnsupportedStateError, export
+from asyncckpt import (
+    DamagedCheckpointError,
+    MismatchError,
+    UnsupportedStateError,
+    export,
+)
 from tests.foreign.deepspeed_runs import (
     SAVED_AT,
     TAG,
@@ -13,6 +18,7 @@ from tests.foreign.deepspeed_runs import (
     assert_holds,
     cases,
     convert,
+    edit,
     read_all,
 )
 from tests.resume.harness import Launch, chosen, digests
@@ -77,7 +83,9 @@ def save(words, root):
 
 def resume(words, root):
     run = Run(words, seed=5)
-    if words in WITHOUT_OPTIMIZER or words in EXCLUDED:
+    if words in WITHOUT_OPTIMIZER:
+        return run.load(root / words).notes
+    if words in EXCLUDED:
         with pytest.raises(MismatchError) as raised:
             run.load(root / words)
         return str(raised.value), run.load(root / words, strict=False).notes
@@ -95,9 +103,9 @@ def move(case, root):
     run = Run(live, seed=5)
     run.load(root / saved / TAG)
     loaded = run.gathered()
-    if dist.get_world_size() > 1:
+    if dist.get_world_size() > 1 and "sgd" not in live:  # It looks at Adam's moments.
         run.assert_sharded()
-    return loaded, run.updates(SAVED_AT, 3), run.gathered()
+    return loaded, run.updates(SAVED_AT, 3)
 
 
 class Launches:
@@ -158,15 +166,14 @@ def test_an_export_equals_that_of_zero_to_fp32(runs, case, tmp_path):
 @pytest.mark.parametrize("case", MOVED)
 def test_another_layout_goes_on(runs, case):
     (saved, losses, _), _ = runs.two[case.partition(" > ")[0]][0]
-    for loaded, own_losses, _ in runs.moved(case):
+    for loaded, own_losses in runs.moved(case):
         assert digests(loaded) == digests(saved)
         assert own_losses == pytest.approx(losses, rel=1e-2 if "16" in case else 1e-5)
 
 
 @pytest.mark.parametrize("case", cases([], WITHOUT_OPTIMIZER))
 def test_state_that_cannot_be_named_is_left_out_with_a_note(runs, case):
-    _, (error, notes) = runs.two[case][0]
-    assert "optimizer" in error
+    _, notes = runs.two[case][0]
     assert any(WITHOUT_OPTIMIZER[case] in note for note in notes)
 
 
@@ -198,4 +205,7 @@ def test_a_conversion_that_mixed_the_weights_up_is_refused(runs, case, tmp_path)
     converted = torch.load(tmp_path / "universal" / "zero" / name / "fp32.pt")
     assert not torch.equal(converted["param"], gathered[name])
     with pytest.raises(UnsupportedStateError, match="round_robin_gradients"):
+        read_all(tmp_path / "universal")
+    edit(tmp_path, "universal/*.pt", lambda saved: saved.update(ds_config="a path"))
+    with pytest.raises(DamagedCheckpointError, match="do not round"):
         read_all(tmp_path / "universal")

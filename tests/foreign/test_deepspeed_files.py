@@ -22,7 +22,7 @@ from asyncckpt.load.sources import deepspeed
 from asyncckpt.load.sources.archives import small_bytes
 from asyncckpt.load.sources.files import Files
 from asyncckpt.storage import Location, Storage
-from tests.foreign.deepspeed_runs import TAG, assert_holds, read_all
+from tests.foreign.deepspeed_runs import TAG, assert_holds, edit, read_all
 from tests.foreign.fixtures.deepspeed.write import Model, adamw, decay
 
 FIXTURES = Path(__file__).parent / "fixtures" / "deepspeed"
@@ -60,13 +60,6 @@ def load(path, **options):
             torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
             assert not optimizer.state
             raise
-
-
-def edit(folder, pattern, change):
-    for path in folder.glob(pattern):
-        saved = torch.load(path, weights_only=False)
-        change(saved)
-        torch.save(saved, path)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -225,6 +218,20 @@ def test_weights_in_an_order_that_their_memory_denies_are_refused(copy_of):
     edit(folder, MODEL, swap)
     with pytest.raises(DamagedCheckpointError, match="order the weights differently"):
         open_checkpoint(folder)
+
+
+def test_buffers_that_differed_between_ranks_get_a_note(copy_of):
+    folder = copy_of("zero3")
+    assert not any("calls" in note for note in load(folder)[0].notes)
+    edit(folder, MODELS[1], lambda saved: saved["module"]["calls"].add_(1))
+    assert any("different values of calls" in note for note in load(folder)[0].notes)
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_the_configuration_may_be_just_a_path(copy_of, name):
+    folder = copy_of(name)
+    edit(folder, "*.pt", lambda saved: saved.update(ds_config="ds_config.json"))
+    assert_holds(read_all(folder), load_file(NEWEST / name / "expected.safetensors"))
 
 
 def test_offload_to_nvme_is_refused(copy_of):

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from asyncckpt import DamagedCheckpointError, UnsupportedStateError, open_checkpoint
-from tests.foreign.deepspeed_runs import assert_holds, cases, convert, read_all
+from tests.foreign.deepspeed_runs import assert_holds, cases, convert, edit, read_all
 from tests.layouts.deepspeed_jobs import Job
 from tests.resume.harness import Launch, chosen, digests
 
@@ -117,3 +117,20 @@ def test_a_missing_file_is_named(runs, case, name, tmp_path):
     tag, _, inside = name.partition("/")
     with pytest.raises(DamagedCheckpointError, match=f"{inside} is missing"):
         open_checkpoint(folder / tag)
+
+
+@pytest.mark.parametrize("case", cases([], ["moe ep2 zero1 datafirst @4"]))
+def test_experts_are_not_taken_from_the_wrong_ranks(runs, case, tmp_path):
+    """Only the configuration tells their order, and just its path may be saved."""
+    folder = shutil.copytree(runs(case)[0] / TAG, tmp_path / TAG)
+    edit(folder, "[mz]*.pt", lambda saved: saved.update(ds_config="ds_config.json"))
+    with pytest.raises(DamagedCheckpointError, match="different saves"):
+        read_all(folder)
+
+
+@pytest.mark.parametrize("case", [ZERO2])
+def test_a_universal_weight_of_another_step_is_named(runs, case, tmp_path):
+    folder = shutil.copytree(runs(case)[0] / "universal", tmp_path / "universal")
+    edit(folder, "zero/out.bias/step.pt", lambda step: step.add_(1))
+    with pytest.raises(DamagedCheckpointError, match=r"out\.bias.* different saves"):
+        open_checkpoint(folder)

@@ -11,7 +11,7 @@ from asyncckpt.load.sources.contents import FileTensor
 from asyncckpt.load.sources.deepspeed import samples
 from asyncckpt.load.sources.deepspeed.errors import malformed, refusal, two_saves
 from asyncckpt.load.sources.deepspeed.experts import check_all_trained, read_experts
-from asyncckpt.load.sources.deepspeed.frozen import frozen_weights
+from asyncckpt.load.sources.deepspeed.frozen import ModelFiles
 from asyncckpt.load.sources.deepspeed.layers import Layers
 from asyncckpt.load.sources.deepspeed.listing import Listing
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile, compare
@@ -55,14 +55,16 @@ def read_partitioned(listing: Listing, models: list[ModelFile]) -> Trained:
         module |= {k: v for k, v in stage.module.items() if k not in module}
     if any(each.saved.num_experts for each in models):
         check_all_trained(module, masters)
+    notes = []
     if first.is_stage_3:
-        masters = frozen_weights(listing, model, stages[0].ranks) | masters
-    trained = Trained(first.layout, with_masters(module, masters))
+        others = ModelFiles(listing, model, stages[0].ranks)
+        masters = others.frozen_weights() | masters
+        notes = others.notes() + _check_updates(listing, stages[0])
+    trained = Trained(first.layout, with_masters(module, masters), notes=notes)
     trained.loss_scale = first.loss_scale
     add_ties(trained, model, masters)
     if first.is_stage_3:
         drop_placeholders(trained, model)
-        trained.notes += _check_updates(listing, stages[0])
     if reason := next(filter(None, map(Stage.why_no_state, stages)), None):
         trained.lose_optimizer(reason)
         return trained

@@ -16,6 +16,7 @@ from asyncckpt.storage import Storage
 
 Values = NDArray[np.float32]
 SAMPLE = 1024  # elements
+DISAGREEMENT = "the master weights do not round to the model's"
 
 
 def first_values(

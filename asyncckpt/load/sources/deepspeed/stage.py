@@ -79,9 +79,10 @@ class Stage:
         ratio = self.model.setting("zero_optimization", "offload_optimizer", "ratio")
         has_stepped = self.model.global_steps > self.model.skipped_steps
         is_partial = isinstance(ratio, int | float) and ratio < 1 and has_stepped
-        if not all(inner.states) and (is_partial or any(inner.states)):
+        has_moments = any("exp_avg" in state for state in inner.states)
+        if not all(inner.states) and (is_partial or has_moments):
             return (
-                "DeepSpeed saved it for only some weights, as versions before 0.20 do "
+                "DeepSpeed saved it for only some weights, as older versions do "
                 "under partial offload"
             )
         lengths = [self._lengths(n, 0) for n in range(len(inner.states))]
@@ -108,7 +109,9 @@ class Stage:
             raise refusal("ZenFlow")
         # Under MiCS, only the first of several equal sets of ranks saves.
         mics = model.setting("zero_optimization", "mics_shard_size")
-        is_mics = type(mics) is int and mics == self.ranks
+        is_mics = first.is_stage_3 and not model.replicas % self.ranks
+        if isinstance(model.saved.ds_config, dict):
+            is_mics = type(mics) is int and mics == self.ranks
         compare(
             first.path,
             {
@@ -191,7 +194,7 @@ class Stage:
             ]
             for key in MASTER, *moments:
                 found, dtype = file.vector(number, key), first.vector(number, key).dtype
-                # Versions before 0.14 take only the last rank's padding off.
+                # Older versions take only the last rank's padding off.
                 lengths = range(least, most + 1) if rank else (least, most)
                 if not (
                     is_vector(found)
@@ -199,33 +202,27 @@ class Stage:
                     and found.shape[0] in lengths
                 ):
                     raise two_saves(path, witness, "they hold different weights")
-        if not (
-            first.is_stage_3 or samples.mostly_agree(storage, self._pairs(rank, file))
-        ):
-            raise two_saves(
-                path, self.model.path, "the master weights do not round to the model's"
-            )
+        if not first.is_stage_3:
+            self._check_samples(rank, file)
         return file
 
-    def _pairs(self, rank: int, file: OptimizerFile) -> list[Any]:
-        """The largest parts of weights that a rank holds, each with its master."""
-        held = [
-            (place, low, *place.held(place.ranks.index(rank)))
-            for places in self.places
-            for place in places
-            if rank in place.ranks
-            and isinstance(low := self.module.get(place.name), WholeTensor)
-            and low.strides is None
-        ]
-        largest = nlargest(_SAMPLED_WEIGHTS, held, key=lambda each: each[3] - each[2])
-        return [
-            (
-                low.between(start, stop),
-                file.masters[place.vector].between(at, at + stop - start),
-            )
-            for place, low, start, stop, at in largest
-            if start < stop
-        ]
+    def _check_samples(self, rank: int, file: OptimizerFile) -> None:
+        """Compare the largest parts that a rank holds with the model's weights.
+
+        Experts are compared apart, which also proves which rank has which of them.
+        """
+        held = defaultdict(list)
+        for place in (place for places in self.places for place in places):
+            low = self.module.get(place.name)
+            if rank in place.ranks and isinstance(low, WholeTensor) and not low.strides:
+                start, stop, at = place.held(place.ranks.index(rank))
+                if start < stop:
+                    master = file.masters[place.vector].between(at, at + stop - start)
+                    held[place.ranks].append((low.between(start, stop), master))
+        for pairs in held.values():
+            largest = nlargest(_SAMPLED_WEIGHTS, pairs, key=lambda pair: pair[0].shape)
+            if not samples.mostly_agree(self._listing.files.storage, largest):
+                raise two_saves(file.path, self.model.path, samples.DISAGREEMENT)
 
 
 def _like(value: Any, master: WholeTensor) -> bool:

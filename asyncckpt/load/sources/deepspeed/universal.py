@@ -14,7 +14,7 @@ from asyncckpt.load.sources.archives import Archive, open_all, scalar
 from asyncckpt.load.sources.contents import FileTensor, WholeTensor
 from asyncckpt.load.sources.deepspeed import samples
 from asyncckpt.load.sources.deepspeed.errors import malformed, refusal, two_saves
-from asyncckpt.load.sources.deepspeed.frozen import frozen_weights
+from asyncckpt.load.sources.deepspeed.frozen import ModelFiles
 from asyncckpt.load.sources.deepspeed.listing import UNIVERSAL_FOLDER, Listing
 from asyncckpt.load.sources.deepspeed.model_file import (
     ModelFile,
@@ -89,7 +89,7 @@ def read_universal(listing: Listing, models: list[ModelFile]) -> Trained:
     if not (listing.is_stage_3 or is_divided):
         _check_masters(folder, model, module, masters)
     if listing.is_stage_3 and not is_divided:
-        masters = frozen_weights(listing, model, ranks) | masters
+        masters = ModelFiles(listing, model, ranks).frozen_weights() | masters
     trained = Trained("universal", with_masters(module, masters))
     trained.loss_scale = scale_of(common.loss_scaler)
     named = [(options, [key_of(n, module) for n in names]) for options, names in groups]
@@ -201,11 +201,10 @@ def _check_masters(
         for name, master in masters.items()
         if isinstance(low := module.get(name), WholeTensor)
     ]
-    pairs.sort(key=lambda pair: -prod(pair[0].shape))
-    if not samples.mostly_agree(folder.storage, pairs[:5]):
-        raise two_saves(
-            folder.folder, model.path, "the master weights do not round to the model's"
-        )
+    # All are compared, since the configuration may not tell of round_robin_gradients.
+    differing = samples.agreements(folder.storage, pairs).count(False)
+    if differing > max(len(pairs) // 10, 1):
+        raise two_saves(folder.folder, model.path, samples.DISAGREEMENT)
 
 
 def _drop_incomplete(
