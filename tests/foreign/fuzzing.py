@@ -2,7 +2,7 @@
 
     python -m tests.foreign.fuzzing TARGET FOLDER SEED ROUNDS
 
-prints how often each outcome came about. Any but a value or one of our errors ends it.
+prints how often each outcome came about. Any but a value or one of our errors fails it.
 FOLDER holds the good files to start from.
 """
 
@@ -17,6 +17,7 @@ import signal
 import struct
 import subprocess
 import sys
+import traceback
 import zipfile
 import zlib
 from collections import Counter
@@ -47,7 +48,7 @@ def run(module, *args):
     command = [sys.executable, "-m", module, *map(str, args)]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, capture_output=True, text=True, cwd=root)
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.returncode == 0, done.stderr[-20_000:]
     print(done.stdout)
     return Counter(json.loads(done.stdout.splitlines()[-1]))
 
@@ -62,16 +63,19 @@ def fuzz(attempt, seed, rounds, refusals=REFUSALS):
     limit_memory()
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)  # which then ends the process
-    counts = Counter()
+    counts, failures = Counter(), {}
     for number in range(seed, seed + rounds):
         signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_ROUND)
         try:
             counts[attempt(random.Random(number)) or "value"] += 1
         except refusals as error:
             counts[type(error).__name__] += 1
-        except BaseException as error:
-            error.add_note(f"The seed was {number}.")
-            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1][:2]
+            text = traceback.format_exc(limit=-4)[-1500:]
+            failures.setdefault(place, f"With the seed {number}: {text}")
+    if failures:
+        sys.exit("\n".join(failures.values()))
     print(json.dumps(counts))
 
 
@@ -108,9 +112,17 @@ def swap_opcodes(data, rng):
     starts = [at for _, _, at in pickletools.genops(data)]
     parts = [data[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
     values = [n for n, part in enumerate(parts) if part[0] in b"KMJGNXhj\x8c\x88\x89)"]
+    wholes = [n for n, part in enumerate(parts) if part[0] in b"Rabestu\x85\x86\x87"]
     for _ in range(rng.choice([1, 1, 2, 4])):
         other = rng.choice([parts[rng.choice(values)], constant(rng)])
-        parts[rng.choice(values)] = other
+        at = rng.choice(values)
+        if rng.random() < 0.3:  # Drop a value that is whole, and put that in its place.
+            parts[rng.choice(wholes)] += b"0" + other
+        elif parts[at][0] in b"KM" and rng.random() < 0.5:
+            number = int.from_bytes(parts[at][1:3], "little") + rng.choice([-1, 1, 2])
+            parts[at] = b"J" + struct.pack("<i", number)
+        else:
+            parts[at] = other
     return b"".join(parts)
 
 

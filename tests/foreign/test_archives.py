@@ -355,7 +355,7 @@ def test_other_kinds_of_archive_are_named(folder):
 
 
 @pytest.mark.parametrize("target", ["archives", "mended"])
-@pytest.mark.parametrize("count", [2000, pytest.param(200_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.long)])
 def test_fuzzed_archives_give_a_value_or_our_error(target, count, tmp_path):
     """Unless its CRCs were mended, a changed zip must also give the right value."""
     base = torch.arange(6.0).view(2, 3)

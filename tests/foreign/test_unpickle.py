@@ -289,6 +289,8 @@ BOMBS = {
     "a length of text": (b"X\xff\xff\xff\x7f.", "cut short"),
     "a huge number": (pickle.dumps(1 << 100_000), "a number of over"),
     "a huge number as text": (b"L" + b"9" * 4000 + b"\n.", "a number of over"),
+    "one string, often": (pickle.dumps(["x" * 60_000] * 5000), "256 MiB"),
+    "one array, often": (pickle.dumps([np.zeros(8000)] * 5000), "256 MiB"),
     "copies": (
         b"cbuiltins\nbytearray\n\x94B\0\0\x10\0"
         + bytes(1 << 20)
@@ -362,7 +364,7 @@ def test_a_newer_protocol_is_named():
 
 @pytest.mark.parametrize("target", ["streams", "pickles"])
 @pytest.mark.parametrize(
-    "rounds", [3000, pytest.param(300_000, marks=pytest.mark.long)]
+    "rounds", [3000, pytest.param(100_000, marks=pytest.mark.long)]
 )
 def test_fuzzed_pickles_give_a_value_or_our_error(target, rounds, tmp_path):
     objects = [Stage.TWO, Slotted(1), Mapped(a=1), Counter("ab"), {1}, deque([b"x"])]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import time
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -48,15 +50,18 @@ class Budget:
                     raise self._over(f"the limit of {_KEY_ITEMS} items in one key")
                 parts.extend(part)
 
-    def check_expanded(self, values: list[Any]) -> None:
+    def check_expanded(self, values: list[Any], *, count_bytes: bool) -> None:
         """Refuse values that are over a limit once each shared part is repeated."""
         level = [value for value in values if type(value) in CONTAINERS]
-        containers = items = 0
+        nbytes = containers = items = 0
         for _ in range(MAX_DEPTH):
             containers += len(level)
             items += sum(map(len, level))
             self._check(0, containers, items)
             level += [each.values() for each in level if type(each) in MAPPINGS]
+            if count_bytes:
+                nbytes += _bytes_in(chain.from_iterable(level))
+                self._check(nbytes, 0, 0)
             level = [x for x in chain.from_iterable(level) if type(x) in CONTAINERS]
             if not level:
                 return
@@ -71,3 +76,13 @@ class Budget:
 
     def _over(self, limit: str) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self.what} is over {limit}")
+
+
+def _bytes_in(values: Iterable[Any]) -> int:
+    numpy = sys.modules.get("numpy")
+    sized = (str, bytes, bytearray, numpy.ndarray) if numpy else (str, bytes, bytearray)
+    return sum(
+        x.nbytes if hasattr(x, "nbytes") else len(x)
+        for x in values
+        if isinstance(x, sized)
+    )

@@ -70,7 +70,9 @@ def _run(machine: _Machine) -> tuple[Any, int]:
         raise DamagedCheckpointError(
             f"{what} has a malformed pickle, near byte {machine.at}: {reason!s:.100}"
         ) from None
-    machine.budget.check_expanded([value, *machine.objects.hidden()])
+    machine.budget.check_expanded([value], count_bytes=True)
+    # Records repeat the names of their fields, which no reader spells out each time.
+    machine.budget.check_expanded(machine.objects.hidden(), count_bytes=False)
     return value, machine.at
 
 
