@@ -66,6 +66,7 @@ def test_a_folder_with_one_file_of_weights(name, tmp_path):
     write(tmp_path, "training_args.bin", {})
     assert_holds(tmp_path, STATE)
     assert_holds(tmp_path / name, STATE)
+    assert_holds((tmp_path / name).rename(tmp_path / "no-suffix"), STATE)
 
 
 @pytest.mark.parametrize(

@@ -91,12 +91,12 @@ def read_file(files: Files, name: str) -> Contents:
     """Read a safetensors file, an index of shards, or a ``torch.save`` file."""
     if _STANDARD.fullmatch(name):
         return _described(files, name, _state_dict(files, name))
-    value = _value(files, name)
+    value, tool = _value(files, name), _format(files, name)
     if _INDEX.fullmatch(name) or _is_state_dict(value):
-        return Contents(_format(name), {"model": value}, {"model": "model"})
+        return Contents(tool, {"model": value}, {"model": "model"})
     if value.keys() == {"state", "param_groups"}:
-        return Contents(_format(name), {"optimizer": value})
-    return Contents(_format(name), value)
+        return Contents(tool, {"optimizer": value})
+    return Contents(tool, value)
 
 
 def _candidates(files: Files) -> list[str]:
@@ -154,15 +154,20 @@ def _without_index(files: Files, shard: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{files.path(index)} is missing")
 
 
-def _format(name: str) -> str:
-    return "safetensors" if ".safetensors" in name else "torch.save"
+def _format(files: Files, name: str) -> str:
+    is_safetensors = ".safetensors" in name
+    if not (is_safetensors or name.endswith(_SUFFIXES) or _INDEX.fullmatch(name)):
+        blob = files.blob(name)  # A blob in the Hub's cache has no suffix.
+        [start] = read_blobs(files.storage, [blob.part(0, min(blob.size, 9))])
+        is_safetensors = start[8:] == b"{"
+    return "safetensors" if is_safetensors else "torch.save"
 
 
 def _described(files: Files, name: str, state: dict[str, Any]) -> Contents:
     description = configs.describe(files, state, name.startswith(_ADAPTER))
     library = description.get("library", "").replace("peft", "PEFT")
     return Contents(
-        f"save_pretrained of {library}" if library else _format(name),
+        f"save_pretrained of {library}" if library else _format(files, name),
         {"model": state},
         {"model": "model"},
         exports={"model": description} if description else {},
@@ -216,7 +221,7 @@ def _open(files: Files, names: Sequence[str]) -> list[dict[str, Any]]:
     """Return the dict in each of these files, which are of one format."""
     blobs, paths = list(map(files.blob, names)), list(map(files.path, names))
     _refuse_pointers(files, names, blobs)
-    if all(name.endswith(".safetensors") for name in names):
+    if all(_format(files, name) == "safetensors" for name in names):
         return safetensors.read_headers(files.storage, blobs, paths)
     archives = [Archive(files.storage, blob) for blob in blobs]
     open_all(archives)
