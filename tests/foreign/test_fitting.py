@@ -10,7 +10,13 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import SGD, Adafactor, Adam, AdamW, NAdam, RMSprop, lr_scheduler
 
-from asyncckpt import AsyncCheckpointer, MismatchError, UsageError, open_checkpoint
+from asyncckpt import (
+    AsyncCheckpointer,
+    DamagedCheckpointError,
+    MismatchError,
+    UsageError,
+    open_checkpoint,
+)
 from tests.support.accelerators import forget_accelerate
 from tests.support.dcp_loops import AppState, Models, Optimizers
 from tests.support.strategies import adamw
@@ -354,3 +360,9 @@ def test_values_too_large_for_metadata_do_not_stop_the_load(load):
     loaded = load(state, {"model": TinyLM()})
     assert loaded.metadata == {"epoch": 2}
     assert "log is too large" in loaded.notes[0]
+
+
+def test_a_vast_key_is_not_repeated_in_every_name(load):
+    weights = dict.fromkeys(map(str, range(5000)), torch.ones(1))
+    with pytest.raises(DamagedCheckpointError, match="name is over the limit"):
+        load({"k" * (1 << 20): weights}, {"model": TinyLM()})

@@ -81,6 +81,9 @@ class ForeignSource:
             tensors=tensors,
         )
         self.saved = Saved(self.manifest, self.index)
+        # For whatever needs no RNG state, which takes torch to decode.
+        common = Index([], {}, [], self._values, imported=self._imported)
+        self.without_rng = Saved(self.manifest, lambda rank: common)
 
     def naming_damage(self) -> AbstractContextManager[None]:
         return naming_damage(self.storage, self.folder)

@@ -14,7 +14,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from asyncckpt.errors import UnsupportedStateError, format_truncated, printable
+from asyncckpt.errors import (
+    DamagedCheckpointError,
+    UnsupportedStateError,
+    format_truncated,
+    printable,
+)
 from asyncckpt.format import values
 from asyncckpt.format.limits import MAX_METADATA_BYTES
 from asyncckpt.format.pieces import Component, Kind
@@ -33,6 +38,7 @@ from asyncckpt.load.sources.state_dicts import (
 
 # Begins the text that stands for an object which only its own code could build.
 UNREAD = "<not unpickled> "
+_LONGEST_NAME = 1024
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num")
 _STEP_IN_NAME = re.compile(r"(?:checkpoint-|(?:global_)?step[-_]?|iter_)([0-9]{1,18})")
 
@@ -191,20 +197,27 @@ def unread_in(value: Any) -> str | None:
     return next((mark.removeprefix(UNREAD) for mark in marks), None)
 
 
-def _storable(value: Any, without_tensors: bool = False) -> Any:
+def _storable(value: Any, without_tensors: bool = False, path_length: int = 0) -> Any:
     """Copy ``value``, with a text in the place of each thing that we cannot store."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, TensorRef):
+        if path_length > _LONGEST_NAME:
+            raise DamagedCheckpointError(
+                f"a tensor's name is over the limit of {_LONGEST_NAME:,} characters"
+            )
         return f"{UNREAD}torch.Tensor" if without_tensors else value
     if isinstance(value, dict):
         copy = value.copy()
         copy.clear()
         for key, entry in value.items():
-            copy[_storable(key, True)] = _storable(entry, without_tensors)
+            key = _storable(key, True)
+            copy[key] = _storable(entry, without_tensors, path_length + len(str(key)))
         return copy
     if type(value) in (list, tuple):
-        return type(value)(_storable(entry, without_tensors) for entry in value)
+        return type(value)(
+            _storable(entry, without_tensors, path_length) for entry in value
+        )
     try:
         values.encode(value, "value")
     except UnsupportedStateError:
