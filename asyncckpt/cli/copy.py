@@ -47,7 +47,7 @@ def copy(
     reader = open_source(storage, step)
     with reader.naming_damage():
         plain_metadata(reader.manifest)
-        notes = reader_notes(reader.saved)
+        notes = reader_notes(reader)
     check_target(run, reader, storage.location)
     done = copy_checkpoint(reader, run, progress_bar)
     manifest, path = reader.manifest, str(place / done.commit.folder.name)

@@ -68,7 +68,7 @@ def inspect(
     manifest = reader.manifest
     with reader.naming_damage():
         report = summary(path_of(reader), manifest)
-        report["notes"] = reader_notes(reader.saved)
+        report["notes"] = reader_notes(reader)
     report["tool"] = manifest.strategy if manifest.is_imported else None
     if is_foreign(reader):
         report |= dict.fromkeys(("serial", "lineage", "time"))

@@ -10,7 +10,8 @@ from msgspec import UNSET
 
 from asyncckpt.errors import CheckpointError, DamagedCheckpointError
 from asyncckpt.format import values
-from asyncckpt.format.manifest import Manifest, Saved
+from asyncckpt.format.manifest import Manifest
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.imported import Imported
 
 
@@ -26,8 +27,9 @@ def plain_metadata(manifest: Manifest) -> dict[str, Any]:
     return metadata
 
 
-def reader_notes(saved: Saved) -> list[str]:
+def reader_notes(source: CheckpointSource) -> list[str]:
     """Return what was noticed in reading another tool's files."""
+    saved = source.saved
     raw = saved.index(0).imported if saved.manifest.is_imported else UNSET
     return [] if raw is UNSET else list(values.parse(raw, Imported).notes)
 

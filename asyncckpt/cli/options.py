@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from asyncckpt.errors import CheckpointNotFoundError, UsageError, format_truncated
-from asyncckpt.format.names import MANIFEST, is_rank_file
 from asyncckpt.load.sources import weights
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.files import Files
@@ -89,10 +88,6 @@ def open_storage(path: str, options: str | None) -> Storage:
     location = Location.parse(path)
     if location.is_local and not os.path.exists(location.path):
         raise CheckpointNotFoundError(f"The folder {location} does not exist.")
-    if location.name == MANIFEST or is_rank_file(location.name):
-        raise UsageError(
-            f"{location} is a file of a checkpoint. Give that checkpoint's folder."
-        )
     return Storage(location, parse_options(options))
 
 

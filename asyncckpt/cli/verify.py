@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -28,6 +29,7 @@ from asyncckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     NewerFormatError,
+    UsageError,
     format_truncated,
 )
 from asyncckpt.load.choice import open_source
@@ -99,6 +101,8 @@ def _saves(storage: Storage, step: int | None) -> list[_Save]:
     names = [] if is_file or step is not None else foreign_names(storage)
     if len(names) < 2:
         return [_foreign(storage, step)]
+    with suppress(DamagedCheckpointError, NewerFormatError, UsageError):
+        open_source(storage, None)  # It raises if a run of ours here has taken over.
     names.sort(key=lambda name: (len(name), name))
     return [_foreign(storage.at(storage.location / name), None) for name in names]
 

@@ -98,9 +98,10 @@ def export_files(
     """Export. Return each file's size by its path, and notes on what was unchecked."""
     _require_bool(overwrite, "overwrite")
     storage = open_target(Location.parse(target), reader, storage_options)
+    saved = reader.saved
     with reader.naming_damage():
-        found = find_model(reader.saved, model)
-        plan = plan_export(reader.saved, found, options)
+        found = find_model(saved, model)
+        plan = plan_export(saved, found, options)
     old_files(storage, reader, plan, overwrite)
     if found.averaged:
         from asyncckpt.exporting.pairing import check_pairing  # It imports torch.

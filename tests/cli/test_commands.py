@@ -162,7 +162,7 @@ def test_export_writes_the_chosen_step_and_does_not_overwrite(run, tmp_path):
         ("verify {empty}", 3, "no committed checkpoint"),
         ("gc {run}/nowhere", 3, "does not exist"),
         ("inspect {run} --step 15", 3, "It has steps 30, 20, 10"),
-        ("inspect {one}/manifest.json", 2, "is a file"),
+        ("inspect {one}/manifest.json", 2, "one file of a checkpoint"),
         ("inspect {run} --only modle", 2, "No tensor matches"),
         ("diff {run} --only modle", 2, "Nothing matches"),
         ("diff {one}", 2, "Give a second path"),

@@ -40,6 +40,11 @@ def test_torch_is_not_imported(original, command):
     assert "torch" not in imported
 
 
+def test_a_copy_shows_its_stages(original, tmp_path):
+    shown = on_terminal("copy", original, tmp_path, columns=80)
+    assert shown.index("copying") < shown.index("checking") < shown.index("Copied")
+
+
 def test_names_and_metadata_stay_text(original):
     arguments = ("inspect", original, "--tensors")
     for shown in (on_terminal(*arguments, columns=200), cli(*arguments).out):
