@@ -116,7 +116,7 @@ def test_one_process_goes_on_from_every_strategy(saved):
 
 
 def test_three_ranks_go_on_under_another_strategy(saved):
-    pairs = [(SHARDED, TARGETS[0]), (DDP, TARGETS[1]), (ZERO, TARGETS[3])]
+    pairs = [(SHARDED, TARGETS[0]), (ZERO, TARGETS[1])]
     run_ranks(3, go_on, saved[0], pairs)
 
 

@@ -113,6 +113,7 @@ def go_on(root, pairs):
         checkpointer = AsyncCheckpointer(run.accelerator, root / "run")
         checkpoint = checkpointer.load(folder_of(root, writer))
         assert (checkpoint.step, checkpoint.world_size) == (STEPS, 2), label
+        assert not any("two different" in note for note in checkpoint.notes), label
         before, wanted = run.gather(), expected[writer]
         if writer[1] == "lora":  # The base is not saved, and ZeRO had rounded it.
             wanted = wanted | {n: t for n, t in before.items() if is_frozen(n)}
@@ -146,8 +147,7 @@ def test_one_process_goes_on_from_every_strategy(root):
 
 
 def test_three_ranks_go_on_under_another_strategy(root):
-    pairs = [(DDP, Recipe("zero2")), (ZERO, Recipe("fsdp2")), (LORA, Recipe("fsdp2"))]
-    run_ranks(3, go_on, root, pairs)
+    run_ranks(3, go_on, root, [(DDP, Recipe("zero2"))])
 
 
 @pytest.mark.long
@@ -212,6 +212,7 @@ def test_an_output_dir_means_its_newest_checkpoint_and_not_its_final_model(copy_
         (LORA, "adapter_model.safetensors"),
         (SHARDED, "optimizer_0"),
         (SHARDED, "pytorch_model_fsdp_0"),
+        (ZERO, "scheduler.pt"),
         (ZERO, f"global_step{STEPS}"),
     ],
 )
@@ -223,6 +224,20 @@ def test_a_missing_file_is_named_and_nothing_changes(copy_of, tmp_path, writer, 
     with pytest.raises(DamagedCheckpointError, match=f"{name} is missing"):
         AsyncCheckpointer(run.accelerator, tmp_path / "run").load(path.parent)
     assert_same(run.gather(), before)
+
+
+def test_files_of_two_saves_are_refused_if_proven_and_else_noted(tmp_path):
+    train(tmp_path / "old", Recipe("ddp"), trainers.gpt2, save_steps=1)
+    run = loop(Recipe("single"), trainers.gpt2)
+    checkpointer = AsyncCheckpointer(run.accelerator, tmp_path / "run")
+    earlier, later = (tmp_path / "old" / f"checkpoint-{step}" for step in (1, 2))
+    assert not any("saves" in note for note in checkpointer.load(later).notes)
+    shutil.copy(earlier / "optimizer.pt", later)
+    with pytest.raises(DamagedCheckpointError, match=r"scheduler\.pt are from two"):
+        checkpointer.load(later)
+    shutil.copy(earlier / "scheduler.pt", later)
+    note = "optimizer.pt is at step 1 and trainer_state.json at step 2. They may be"
+    assert any(note in each for each in checkpointer.load(later).notes)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format import values
 from asyncckpt.format.limits import excess
+from asyncckpt.load.sources.accelerate.counts import compare_counts
 from asyncckpt.load.sources.accelerate.generators import Generators
 from asyncckpt.load.sources.accelerate.listing import (
     TRAINER_STATE,
@@ -37,6 +38,7 @@ def read(files: Files) -> Contents:
     if progress is not None:
         contents.step = progress["global_step"]
         add(contents, "object", progress, "trainer_state")
+        contents.notes += compare_counts(listing, contents)
     elif (step := generators.micro_step()) is not None:
         add(contents, "counters", {"step": step}, "accelerator")
     if listing.generators:
@@ -96,7 +98,9 @@ def _require_optimizer(listing: Listing, contents: Contents) -> None:
     signs = [*listing.schedulers, *listing.scalers]
     if listing.is_trainer:  # With save_only_model, it writes none of these.
         signs += [*listing.generators.values(), *filter(files.has_file, ["latest"])]
-        if has_optimizer and "scheduler" not in kinds and not listing.engines:
+        # ZeRO-3 may save an engine even then, if it cannot gather the weights.
+        is_full = listing.generators or not listing.engines
+        if has_optimizer and is_full and "scheduler" not in kinds:
             raise DamagedCheckpointError(f"{files.path('scheduler.pt')} is missing")
     else:
         signs = listing.schedulers  # A scaler is saved for a model alone, too.
