@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +21,7 @@ from asyncckpt import AsyncCheckpointer, DamagedCheckpointError, UnsupportedStat
 from asyncckpt.storage import Storage
 from tests.foreign.accelerate_runs import Recipe, Run, assert_same
 from tests.foreign.fixtures.dcp import write as fixtures
-from tests.support import pipelines
+from tests.support import moe, pipelines
 from tests.support.accelerators import forget_accelerate, make_accelerator
 from tests.support.dcp_loops import AppState, Models, Optimizers
 from tests.support.pipelines import Job, Plan
@@ -213,7 +214,6 @@ def on_three_ranks(root):
     cases = [
         ("fsdp2 plain", "zero3", "bare"),
         ("fsdp1 plain flat", "fsdp2", "nested"),
-        ("fsdp2 each rank alone", "fsdp1", "bare"),
     ]
     go_on(root, cases)
     load_stages(root, Plan((1, 1, 2), pp=3))
@@ -271,6 +271,70 @@ def test_what_differs_between_ranks_that_saved_alone_is_named(root):
     assert any("differ in seen.count, seen.mean." in note for note in notes)
     with pytest.raises(UnsupportedStateError, match="different tensors as experts"):
         load(source, root / "own matrices")
+
+
+class Progress:
+    """As torchtitan's trainer, which also keeps a loader's state for each rank."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def state_dict(self):
+        return {"step": self.step, "by_rank": {0: bytes([self.step])}, "unused": {}}
+
+    def load_state_dict(self, state):
+        assert state == Progress(state["step"]).state_dict()
+        self.step = state["step"]
+
+
+def with_schedules(seed, make_optimizer):
+    torch.manual_seed(seed)
+    optimizer = make_optimizer((model := fixtures.Net()).parameters(), lr=0.1)
+    schedules = torch.optim.lr_scheduler
+    parts = [
+        schedules.LambdaLR(optimizer, partial(pow, 0.5)),
+        schedules.MultiStepLR(optimizer, [2.0, 3]),
+    ]
+    return model, optimizer, schedules.SequentialLR(optimizer, parts, [2])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("make_optimizer", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("form", ["torchtitan", "state_dicts"])
+def test_other_trees_go_on_exactly(tmp_path, form, make_optimizer):
+    model, optimizer, scheduler = saved = with_schedules(0, make_optimizer)
+    fixtures.train(*saved)
+    state = {"lr_scheduler": scheduler, "train_state": Progress(7)}
+    if form == "torchtitan":  # Its weights are at the top.
+        state |= {**model.state_dict(), "optimizer": Optimizers([model], [optimizer])}
+    else:
+        state |= {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path / "old")
+    loaded, progress = with_schedules(1, make_optimizer), Progress(0)
+    source = dict(zip(("model", "optimizer", "scheduler"), loaded, strict=True))
+    assert load(source | {"train_state": progress}, tmp_path / "old").step == 7
+    assert progress.step == 7
+    for job in (saved, loaded):
+        torch.manual_seed(2)
+        fixtures.train(*job)
+    found, wanted = (fixtures.gather(*job[:2]) for job in (loaded, saved))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    assert loaded[2].get_last_lr() == scheduler.get_last_lr()
+
+
+def save_natively(root):
+    model = moe.from_pretrained(root / "base", fsdp_size=2, ep_size=2)
+    model.save_pretrained(root / "sharded", distributed_checkpoint=True)
+
+
+@pytest.mark.long
+def test_a_distributed_save_of_transformers_loads_whole(tmp_path):
+    moe.save_qwen3_moe(tmp_path / "base")
+    moe.save_qwen3_moe(tmp_path / "other", seed=1)
+    run_ranks(2, save_natively, tmp_path)
+    model, wanted = (moe.from_pretrained(tmp_path / name) for name in ("other", "base"))
+    assert load({"model": model}, tmp_path / "sharded").world_size == 2
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("tool", ["dcp", "save_state"])

@@ -3,7 +3,7 @@
 import os
 import pickle
 import shutil
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import pairwise
 from math import prod
 from unittest import mock
@@ -16,7 +16,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint._extension import StreamTransformExtension
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from asyncckpt import (
@@ -216,6 +223,20 @@ def test_metadata_that_does_not_fit_is_refused(folder, change, error, message):
     refused(folder, error, message)
 
 
+def test_data_files_may_lie_in_folders_of_their_own(folder):
+    wanted = open_checkpoint(folder).read("model/down.weight")
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    for place in metadata.storage_data.values():
+        place.relative_path = f"{place.relative_path[2]}/epoch/{place.relative_path}"
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    refused(folder, DAMAGED, r"0/epoch/__0_0\.distcp, .* are missing")
+    for path in list(folder.glob("*.distcp")):
+        os.renames(path, folder / path.name[2] / "epoch" / path.name)
+    checkpoint = open_checkpoint(folder)
+    assert checkpoint.world_size == 4
+    assert checkpoint.read("model/down.weight").equal(wanted)
+
+
 def test_any_change_to_the_metadata_gives_one_of_our_errors_or_none(folder):
     data, random = (folder / ".metadata").read_bytes(), np.random.default_rng(0)
     for _ in range(150):
@@ -355,3 +376,50 @@ def test_a_moved_chunk_is_a_flaw_unless_every_element_is_held_once(tiling, data)
     for box in boxes:
         part_of(held, box)[...] += 1
     assert (flaw_of(shape, boxes) is None) == (held == 1).all()
+
+
+def many_ranks(ranks, tensors, rows=3, columns=70_000):
+    """The metadata that as many ranks would pickle, with files of over 4 GiB."""
+    described, places, length = {}, {}, 1 << 28
+    for number in range(tensors):
+        size = (rows, columns, *[2] * (number % 4))[: 1 + number % 5]
+        chunks = [
+            ChunkStorageMetadata(
+                torch.Size([rows * rank, *[0] * (len(size) - 1)]), torch.Size(size)
+            )
+            for rank in range(ranks)
+        ]
+        name = f"model.{'ü' * (number == 7)}{'long' * 9 * (number % 9)}.{number}"
+        shape = torch.Size([rows * ranks, *size[1:]])
+        described[name] = TensorStorageMetadata(TensorProperties(), shape, chunks)
+    for rank in range(ranks):
+        file = f"__{rank}_0.distcp"
+        for number, (name, tensor) in enumerate(described.items()):
+            own = name if rank % 2 else name.encode().decode()  # one string, or two
+            index = MetadataIndex(own, [*tensor.chunks[rank].offsets], rank)
+            places[index] = _StorageInfo(file, number * length, length)
+    return Metadata(described, None, places)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_the_records_of_many_ranks_are_read_as_pickle_reads_them(tmp_path, protocol):
+    written = many_ranks(40, 30)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(written, protocol))
+    with (
+        mock.patch.object(reader.metadata, "_check_files", return_value=set()),
+        mock.patch.object(
+            reader.metadata, "_entry", wraps=reader.metadata._entry
+        ) as slow,
+    ):
+        (items,), _ = reader.metadata.read(
+            Files(Storage(Location.parse(tmp_path))), None
+        )
+    assert slow.called
+    assert list(items) == list(written.state_dict_metadata)
+    for name, tensor in written.state_dict_metadata.items():
+        assert len(items[name].boxes) == len(tensor.chunks)
+        for number, chunk in enumerate(tensor.chunks):
+            place = written.storage_data[MetadataIndex(name, chunk.offsets)]
+            assert items[name].chunk(number) == reader.metadata.Chunk(
+                chunk.offsets, chunk.sizes, *astuple(place)[:3]
+            )

@@ -24,12 +24,12 @@ def read(files: Files) -> Contents:
     if not metadata.recognises(files):
         return hub_shards.read(files, TOOL)
     with collector_paused():
-        saves, world_size = metadata.read(files)
         stored = ChunkFiles(files)
+        saves, world_size = metadata.read(files, stored.find)
         items, notes = replicas.merge(saves, stored)
         counters = Counters(items, stored)
         values = {
-            name: stored.archive(item.chunks[0])
+            name: stored.archive(item.chunk())
             for name, item in items.items()
             if not item.dtype
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from math import prod
 
 from asyncckpt.errors import DamagedCheckpointError
@@ -12,9 +12,9 @@ from asyncckpt.format.regions import Box, Region, Shape
 from asyncckpt.load.sources import safetensors
 from asyncckpt.load.sources.archives import Archive
 from asyncckpt.load.sources.contents import CutTensor, Part, WholeTensor
-from asyncckpt.load.sources.dcp.metadata import Chunk, Item
+from asyncckpt.load.sources.dcp.metadata import NAME, Chunk, Item, blob_finder
 from asyncckpt.load.sources.dcp.tiling import Tiling, flaw_of
-from asyncckpt.load.sources.files import Files
+from asyncckpt.load.sources.files import Blob, Files
 
 
 class ChunkFiles:
@@ -22,7 +22,7 @@ class ChunkFiles:
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self._blob = cache(files.blob)
+        self.find = blob_finder(files)
         self._archives: dict[Chunk, Archive] = {}
         self._headers: dict[tuple[str, int], dict[str, WholeTensor]] = {}
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class ChunkFiles:
                     partial(locate, chunk),
                     None if item.is_raw(chunk) else self.archive(chunk),
                 )
-                for chunk in map(item.chunks.__getitem__, tiling.touched(wanted))
+                for chunk in map(item.chunk, tiling.touched(wanted))
             ]
 
         return CutTensor(item.dtype, item.shape, parts)
@@ -75,6 +75,11 @@ class ChunkFiles:
             )
         return found
 
+    def _blob(self, file: str) -> Blob:
+        blob = self.find(file)
+        assert blob  # The metadata has been checked against the listing.
+        return blob
+
     def _header(self, chunk: Chunk) -> dict[str, WholeTensor]:
         """A safetensors file follows the values, and all its chunks name its start."""
         with self._lock:
@@ -86,13 +91,11 @@ class ChunkFiles:
         return self._headers[key]
 
     def _tiling(self, name: str, item: Item) -> Tiling:
-        boxes = tuple((chunk.offset, chunk.size) for chunk in item.chunks)
+        boxes = item.boxes
         if (tiling := self._tilings.get((item.shape, boxes))) is None:
             if flaw := flaw_of(item.shape, boxes):
-                files = sorted({self.files.path(chunk.file) for chunk in item.chunks})
                 raise DamagedCheckpointError(
-                    f"the chunks of {name} {flaw}"
-                    + (f". The last is in {files[-1]}" if files else "")
+                    f"in {self.files.path(NAME)}, the chunks of {name} {flaw}"
                 )
             tiling = self._tilings[item.shape, boxes] = Tiling(item.shape, boxes)
         return tiling

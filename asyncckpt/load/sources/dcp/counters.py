@@ -15,7 +15,7 @@ from typing import Any
 from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.load.sources.archives import Archive, open_all, scalar
 from asyncckpt.load.sources.dcp.chunks import ChunkFiles
-from asyncckpt.load.sources.dcp.metadata import Item
+from asyncckpt.load.sources.dcp.metadata import Chunk, Item
 
 _SAMPLED_FILES = 8  # A load of the weights alone reads no other counters.
 _LEAST_COUNTERS = 3  # Fewer in a file may agree by chance.
@@ -24,12 +24,13 @@ _LEAST_COUNTERS = 3  # Fewer in a file may agree by chance.
 def optimizer_of(name: str, item: Item) -> str | None:
     """Return the start of the optimizer's names, if this is one of its counters."""
     start, state, _ = f".{name}".partition(".state.")
-    is_counter = state and name.endswith(".step") and not item.shape and item.chunks
+    is_counter = state and name.endswith(".step") and not item.shape and item.boxes
     return start if is_counter else None
 
 
-def read_count(stored: ChunkFiles, name: str, item: Item) -> int | float | None:
-    chunk = item.chunks[0]
+def read_count(
+    stored: ChunkFiles, name: str, item: Item, chunk: Chunk
+) -> int | float | None:
     found: Any = (
         stored.locate(name, item, chunk) if item.dtype else stored.archive(chunk).value
     )
@@ -48,7 +49,7 @@ class Counters:
             if (optimizer := optimizer_of(name, item)) is not None:
                 self._optimizers[name] = optimizer
                 by_file = self._by_file.setdefault(optimizer, {})
-                by_file.setdefault(item.chunks[0].file, []).append(name)
+                by_file.setdefault(item.chunk().file, []).append(name)
         self._sampled = [
             names[0]
             for by_file in self._by_file.values()
@@ -70,11 +71,12 @@ class Counters:
 
     def _archives(self, names: list[str]) -> list[Archive]:
         items = map(self._items.__getitem__, names)
-        chunks = (item.chunks[0] for item in items if not item.is_raw(item.chunks[0]))
+        chunks = (item.chunk() for item in items if not item.is_raw(item.chunk()))
         return list(map(self._stored.archive, chunks))
 
     def _count(self, name: str) -> int | float | None:
-        return read_count(self._stored, name, self._items[name])
+        item = self._items[name]
+        return read_count(self._stored, name, item, item.chunk())
 
     def _check(self, name: str) -> None:
         optimizer, count = self._optimizers[name], self._count(name)
@@ -95,7 +97,7 @@ class Counters:
         # Only files with state of the same weight must agree. Pipeline stages need not.
         holders = defaultdict[str, set[str]](set)
         for name, item in self._items.items():
-            holders[name.rpartition(".")[0]].update(c.file for c in item.chunks)
+            holders[name.rpartition(".")[0]].update(p[0] for p in item.places.values())
         for file, count in counts.items():
             shared = (holders[name.rpartition(".")[0]] for name in by_file[file])
             for other in sorted(set[str]().union(*shared) & counts.keys()):

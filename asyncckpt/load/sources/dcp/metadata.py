@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import chain
 from math import prod
+from operator import itemgetter
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -18,19 +21,22 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.limits import MAX_INT, MAX_JSON_BYTES, MAX_RANKS
-from asyncckpt.format.regions import Shape
+from asyncckpt.format.regions import Box, Shape
 from asyncckpt.load.sources.contents import check_shape
-from asyncckpt.load.sources.files import Files, convert
+from asyncckpt.load.sources.files import Blob, Files, convert
 from asyncckpt.load.sources.unpickle import Record, unpickle
 from asyncckpt.threads import in_parallel
 
 NAME = ".metadata"
 _OF_RANK = re.compile(r"__([0-9]{1,9})\.metadata")  # with use_collectives=False
 _DATA = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
+_INSIDE = re.compile(r"(?:(?!\.\.?/)[^/]+/){0,8}[^/]+")
 _VERSION = re.compile(r"1\.0\.[0-9]+")
 _MODULE = "torch.distributed.checkpoint.metadata"
 _Count = Annotated[int, Meta(ge=0, le=MAX_INT)]
+_ONE_BOX: tuple[Box, ...] = (((), ()),)
 Path = tuple[str | int, ...]
+Place = tuple[str, int, int]  # a file, and the start and the length of a range in it
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -43,11 +49,18 @@ class Chunk(Struct, frozen=True, gc=False):
     length: int
 
 
-class Item(Struct, gc=False):
+class Item(Struct):
+    """A tensor or a Python value. Of many chunks, a rank makes only those it reads."""
+
     path: Path  # in the nested state_dict
-    dtype: str  # empty for a Python value
+    dtype: str  # empty for a Python value, which has one box of no dimensions
     shape: Shape
-    chunks: list[Chunk]  # but for empty ones
+    boxes: tuple[Box, ...]  # but for empty ones
+    places: dict[Shape, Place]  # by a box's offset
+
+    def chunk(self, number: int = 0) -> Chunk:
+        offset, size = self.boxes[number]
+        return Chunk(offset, size, *self.places[offset])
 
     def is_raw(self, chunk: Chunk) -> bool:
         """Whether it was saved as safetensors: a torch.save archive is longer."""
@@ -55,7 +68,10 @@ class Item(Struct, gc=False):
         return itemsize is not None and chunk.length == prod(chunk.size) * itemsize
 
 
-class _Index(Struct, frozen=True, gc=False):
+_Places = dict[str, dict[Shape, Place]]  # by the item's name
+
+
+class _Index(Struct, gc=False):
     fqn: str
     offset: tuple[_Count, ...] | None = None
 
@@ -80,7 +96,29 @@ def recognises(files: Files) -> bool:
     )
 
 
-def read(files: Files) -> tuple[list[dict[str, Item]], int]:
+def blob_finder(files: Files) -> Callable[[str], Blob | None]:
+    """Find data files by their paths. Amazon's S3 writer spreads them over folders."""
+
+    @cache
+    def folder(path: str) -> Files | None:
+        if not path:
+            return files
+        above, _, name = path.rpartition("/")
+        parent = folder(above)
+        return parent.inside(name) if parent and parent.has_folder(name) else None
+
+    @cache
+    def find(path: str) -> Blob | None:
+        above, _, name = path.rpartition("/")
+        parent = folder(above)
+        return parent.blob(name) if parent and parent.has_file(name) else None
+
+    return find
+
+
+def read(
+    files: Files, find: Callable[[str], Blob | None]
+) -> tuple[list[dict[str, Item]], int]:
     """Return the items by name, for each metadata file, and the number of ranks."""
     names = [NAME]
     if not files.has_file(NAME) and _ranks(files.entries, _OF_RANK):
@@ -101,7 +139,7 @@ def read(files: Files) -> tuple[list[dict[str, Item]], int]:
         fields = _fields_of_metadata(data, files.path(name))
         places = _places(fields.get("storage_data"), files.path(name))
         items = _items(fields, places, files.path(name))
-        used |= _check_files(files, name, places.values(), _has_safetensors(items))
+        used |= _check_files(files, find, name, places, _has_safetensors(items))
         saves.append(items)
     return saves, max(len(names), _ranks(used, _DATA))
 
@@ -122,7 +160,8 @@ def _fields_of_metadata(data: bytes, what: str) -> dict[str, Any]:
         raise DamagedCheckpointError(
             f"{what} is not the metadata of torch.distributed.checkpoint"
         )
-    version = root.fields.get("version")  # There was none before torch 2.8.
+    fields: dict[str, Any] = root.fields
+    version = fields.get("version")  # There was none before torch 2.8.
     if version is not None and not (
         type(version) is str and _VERSION.fullmatch(version)
     ):
@@ -131,39 +170,40 @@ def _fields_of_metadata(data: bytes, what: str) -> dict[str, Any]:
             f"{what} is in version {shown} of torch.distributed.checkpoint's format, "
             "which this version does not know. Upgrade asyncckpt."
         )
-    return root.fields
+    return fields
 
 
-def _fields(records: Any, what: str) -> list[dict[str, Any]]:
-    if not (type(records) is list and {*map(type, records)} <= {Record}):
-        raise DamagedCheckpointError(f"{what} is malformed")
-    return [record.fields for record in records]
-
-
-def _places(storage_data: Any, what: str) -> dict[_Index, _Place]:
+def _places(storage_data: Any, what: str) -> _Places:
     if not isinstance(storage_data, dict):
         raise _other_writer(what)
-    indexes = convert(_fields(list(storage_data), what), list[_Index], what)
+    places: _Places = defaultdict(dict)
+    for key, value in storage_data.items():
+        name, offset, place = _entry(key, value, what)
+        places[name][offset] = place
+    return places
+
+
+def _entry(key: Any, value: Any, what: str) -> tuple[str, Shape, Place]:
+    index = convert(_fields(key), _Index, what)
     try:
-        found = _fields(list(storage_data.values()), what)
-        places = convert(found, list[_Place], what)
+        place = convert(_fields(value), _Place, what)
     except DamagedCheckpointError as error:
-        if all(_is_torchs(record) for record in storage_data.values()):
+        if isinstance(value, Record) and value.name.startswith("torch."):
             raise
         raise _other_writer(what) from error
-    for place in places:
-        if place.transform_descriptors:
-            raise UnsupportedStateError(
-                f"{what} says that its data went through "
-                f"{format_truncated(place.transform_descriptors, 3):.100}, so it "
-                "cannot be read by range. Load it with dcp.load, and save it again "
-                "without _extensions."
-            )
-    return dict(zip(indexes, places, strict=True))
+    if place.transform_descriptors:
+        raise UnsupportedStateError(
+            f"{what} says that its data went through "
+            f"{format_truncated(place.transform_descriptors, 3):.100}, so it cannot be "
+            "read by range. Load it with dcp.load, and save it again without "
+            "_extensions."
+        )
+    found = place.relative_path, place.offset, place.length
+    return index.fqn, index.offset or (), found
 
 
-def _is_torchs(value: Any) -> bool:
-    return isinstance(value, Record) and value.name.startswith("torch.")
+def _fields(record: Any) -> dict[str, Any] | None:
+    return record.fields if isinstance(record, Record) else None
 
 
 def _other_writer(what: str) -> UnsupportedStateError:
@@ -174,27 +214,32 @@ def _other_writer(what: str) -> UnsupportedStateError:
 
 
 def _has_safetensors(items: dict[str, Item]) -> bool:
-    return any(item.is_raw(item.chunks[0]) for item in items.values() if item.chunks)
+    return any(item.is_raw(item.chunk()) for item in items.values() if item.boxes)
 
 
 def _check_files(
-    files: Files, name: str, places: Iterable[_Place], has_safetensors: bool
+    files: Files,
+    find: Callable[[str], Blob | None],
+    name: str,
+    places: _Places,
+    has_safetensors: bool,
 ) -> set[str]:
     """Check the listing against what the metadata needs, and return those files."""
-    ends, lengths = dict[str, int](), Counter[str]()
-    for place in places:
-        file, end = place.relative_path, place.offset + place.length
-        lengths[file] += place.length
-        if end >= ends.get(file, 0):
-            ends[file] = end
-    if outside := [file for file in ends if "/" in file or file in ("", ".", "..")]:
+    ends, lengths = defaultdict[str, int](int), defaultdict[str, int](int)
+    for file, at, length in chain.from_iterable(map(dict.values, places.values())):
+        lengths[file] += length
+        if at + length > ends[file]:
+            ends[file] = at + length
+    if outside := [file for file in ends if not _INSIDE.fullmatch(file)]:
         raise DamagedCheckpointError(
             f"{files.path(name)} names {outside[0]!r:.100}, which is not in its folder"
         )
-    if missing := sorted(file for file in ends if not files.has_file(file)):
+    blobs = {file: find(file) for file in ends}
+    sizes = {file: blob.size for file, blob in blobs.items() if blob}
+    if missing := sorted(ends.keys() - sizes.keys()):
         raise DamagedCheckpointError(_are_missing(files, missing))
     for file, end in ends.items():
-        size = files.blob(file).size
+        size = sizes[file]
         # Only items that lie end to end say where a file must stop.
         is_exact = lengths[file] == end and not has_safetensors
         if size < end or (size > end and is_exact):
@@ -203,31 +248,29 @@ def _check_files(
                 f"{files.path(file)} {problem} from another save than {name}: it "
                 f"should have {end:,} bytes, and has {size:,}"
             )
-    return set(ends)
+    return {file.rpartition("/")[2] for file in ends}
 
 
-def _items(
-    fields: dict[str, Any], places: dict[_Index, _Place], what: str
-) -> dict[str, Item]:
+def _items(fields: dict[str, Any], places: _Places, what: str) -> dict[str, Item]:
     described = convert(fields.get("state_dict_metadata"), dict[str, Any], what)
     paths = _paths(fields.get("planner_data"), what)
+    box_of = cache(partial(_box, what=what))  # Equal chunks are often one record.
     items = {}
     # The ranks share out the items. Only the paths keep the state_dict's own order.
-    for name in {**paths, **described}:
-        if name not in described:
-            continue
-        record, dtype, shape = described[name], "", ()
-        boxes: list[tuple[Shape | None, Shape]] = [(None, ())]
-        if not _is(record, "BytesStorageMetadata"):
-            dtype, shape, boxes = _tensor(record, name, what)
-        chunks = []
-        for offset, size in boxes:
-            if not (place := places.get(_Index(name, offset))):
-                raise DamagedCheckpointError(f"{what} does not say where {name} lies")
-            file, at = place.relative_path, place.offset
-            chunks.append(Chunk(offset or (), size, file, at, place.length))
-        items[name] = Item(paths.get(name, (name,)), dtype, shape, chunks)
+    for name in filter(described.__contains__, {**paths, **described}):
+        dtype, shape, boxes = "", (), _ONE_BOX
+        if not _is(described[name], "BytesStorageMetadata"):
+            dtype, shape, chunks = _tensor(described[name], name, what)
+            boxes = tuple(filter(None, map(box_of, chunks)))
+        if not all(map(places[name].__contains__, map(itemgetter(0), boxes))):
+            raise DamagedCheckpointError(f"{what} does not say where {name} lies")
+        items[name] = Item(paths.get(name, (name,)), dtype, shape, boxes, places[name])
     return items
+
+
+def _box(record: Record, what: str) -> Box | None:
+    box = convert(record.fields, _Box, what)
+    return None if 0 in box.sizes else (box.offsets, box.sizes)
 
 
 def _paths(planner_data: Any, what: str) -> dict[str, Path]:
@@ -243,7 +286,7 @@ def _is(value: Any, cls: str) -> bool:
     return isinstance(value, Record) and value.name == f"{_MODULE}.{cls}"
 
 
-def _tensor(record: Any, name: str, what: str) -> tuple[str, Any, list[Any]]:
+def _tensor(record: Any, name: str, what: str) -> tuple[str, Any, list[Record]]:
     if not _is(record, "TensorStorageMetadata"):
         raise DamagedCheckpointError(f"{what} has a malformed entry for {name}")
     match record.fields:
@@ -252,8 +295,8 @@ def _tensor(record: Any, name: str, what: str) -> tuple[str, Any, list[Any]]:
                 state=(Record() as of, *_) | {"dtype": Record() as of}
             ),
             "size": tuple() as shape,
-            "chunks": chunks,
-        }:
+            "chunks": list() as chunks,
+        } if {*map(type, chunks)} <= {Record}:
             dtype = of.name.removeprefix("torch.")
         case _:
             raise DamagedCheckpointError(f"{what} has a malformed entry for {name}")
@@ -263,5 +306,4 @@ def _tensor(record: Any, name: str, what: str) -> tuple[str, Any, list[Any]]:
             "Load it with dcp.load, and save it again in another type."
         )
     check_shape(dtype, shape, what)
-    boxes = convert(_fields(chunks, what), list[_Box], what)
-    return dtype, shape, [(b.offsets, b.sizes) for b in boxes if 0 not in b.sizes]
+    return dtype, shape, chunks

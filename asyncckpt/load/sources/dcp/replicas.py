@@ -81,11 +81,12 @@ def _joined(
                     "type than an earlier rank does"
                 )
             boxes = copies.setdefault(name, {})
-            for chunk in item.chunks:
+            for chunk in map(item.chunk, range(len(item.boxes))):
                 boxes.setdefault((chunk.offset, chunk.size), []).append(chunk)
     for name, item in items.items():
-        firsts = [chunks[0] for chunks in copies[name].values()]
-        items[name] = Item(item.path, item.dtype, item.shape, firsts)
+        firsts = (chunks[0] for chunks in copies[name].values())
+        places = {c.offset: (c.file, c.at, c.length) for c in firsts}
+        items[name] = Item(item.path, item.dtype, item.shape, (*copies[name],), places)
     return items, copies
 
 
@@ -94,17 +95,14 @@ def _compare_counters(
 ) -> None:
     """Compare all copies of one counter in each set of files that has any."""
     chosen = {
-        (optimizer, item.chunks[0].file): name
+        (optimizer, item.chunk().file): name
         for name, item in items.items()
         if (optimizer := optimizer_of(name, item)) is not None
     }
     for name in chosen.values():
         item, (chunks, *_) = items[name], copies[name].values()
         open_all(stored.archive(chunk) for chunk in chunks if not item.is_raw(chunk))
-        first, *others = (
-            read_count(stored, name, Item(item.path, item.dtype, (), [chunk]))
-            for chunk in chunks
-        )
+        first, *others = (read_count(stored, name, item, chunk) for chunk in chunks)
         for chunk, count in zip(chunks[1:], others, strict=True):
             if count != first and None not in (count, first):
                 path = stored.files.path
