@@ -10,6 +10,7 @@ from __future__ import annotations
 import pickle
 import struct
 import threading
+from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
@@ -34,23 +35,38 @@ _uint32, _int32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_fr
 _double = struct.Struct(">d").unpack_from
 
 
+# Is given the place, the stack and the memo after each object is built. It may do what
+# the next opcodes would, and returns the place to go on from.
+Shortcut = Callable[[int, list[Any], list[Any]], int]
+
+
 class CutPickleError(DamagedCheckpointError):
     """The bytes ended before the pickle did."""
 
 
-def unpickle(data: bytes, what: str, find: FindStorage | None = None) -> Any:
+def unpickle(
+    data: bytes,
+    what: str,
+    find: FindStorage | None = None,
+    shortcut: Shortcut | None = None,
+) -> Any:
     """Return the value in ``data``, with a ``Record`` for each object of a class.
 
     Without its records, it is a tree within our limits. So is all that a record holds.
     """
-    return unpickle_at(data, 0, what, find)[0]
+    return unpickle_at(data, 0, what, find, shortcut)[0]
 
 
 def unpickle_at(
-    data: bytes, at: int, what: str, find: FindStorage | None = None
+    data: bytes,
+    at: int,
+    what: str,
+    find: FindStorage | None = None,
+    shortcut: Shortcut | None = None,
 ) -> tuple[Any, int]:
     """Return the value of the pickle that starts at ``at``, and where it ends."""
     machine = _Machine(data, at, what, find)
+    machine.shortcut = shortcut
     if len(data) < _LARGE_BYTES:
         return _run(machine)
     with _one_large_pickle, collector_paused():
@@ -86,6 +102,7 @@ class _Machine:
         self.budget = Budget(len(data), what)
         self.memo: list[Any] = []
         self.outer: list[list[Any]] = []
+        self.shortcut: Shortcut | None = None
         self.objects = Objects(self.budget, self.memo, find)
 
     def run(self) -> Any:
@@ -161,6 +178,8 @@ class _Machine:
                     elif code == 0x62:  # BUILD
                         top = stack.pop()
                         stack[-1] = objects.build(stack[-1], top)
+                        if self.shortcut:
+                            at = self.shortcut(at, stack, memo)
                     elif code == 0x4D:  # BININT2
                         at += 2
                         stack.append(data[at - 2] | data[at - 1] << 8)
