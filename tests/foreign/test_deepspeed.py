@@ -21,16 +21,19 @@ from tests.foreign.deepspeed_runs import (
     edit,
     read_all,
 )
-from tests.resume.harness import Launch, chosen, digests
+from tests.resume.harness import LAUNCH_SECONDS, Launch, chosen, digests
+
+pytestmark = pytest.mark.timeout(LAUNCH_SECONDS)  # One test waits for all the cases.
 
 RESUMED = cases(
     [
         "zero0", "zero0 bf16 frozen", "zero0 fp16 fused", "zero1 frozen extra",
-        "zero1 bf16 acc", "zero2 fp16 robin aligned", "zero3 bf16 frozen extra warmup",
+        "zero2 fp16 robin aligned", "zero3 bf16 frozen extra warmup",
     ],
     [
         "zero0 fp16", "zero0 static", "zero0 bf16 shuffled", "zero0 bf16 slow",
         "zero0 bf16 fused frozen", "zero0 bf16 wrapped empty", "zero0 frozen extra",
+        "zero1 bf16 acc",
         "zero1", "zero1 bf16", "zero1 fp16 twice", "zero1 bf16 acc frozen",
         "zero2", "zero2 bf16 robin", "zero2 bf16 aligned", "zero2 bf16 elastic",
         "zero2 static frozentie", "zero2 bf16 wrapped empty", "zero2 sgd",
@@ -45,7 +48,6 @@ MOVED = cases(
     [
         "zero3 frozen extra > fsdp2 frozen extra > 3",
         "zero1 frozen extra > fsdp1 frozen extra > 3",
-        "zero0 > zero3 > 3",
         "zero3 frozen extra > ddp frozen extra > 1",
         "zero2 fp16 robin aligned > zero3 fp16 > 1",
     ],
@@ -56,6 +58,7 @@ MOVED = cases(
             for live in ("ddp", "fsdp1", "fsdp2", "zero1")
             for ranks in (1, 3)
         ),
+        "zero0 > zero3 > 3",
         "zero3 bf16 > fsdp2 bf16 > 3",
         "zero0 bf16 > zero2 bf16 > 3",
         "zero1 bf16 acc > zero3 bf16 > 3",

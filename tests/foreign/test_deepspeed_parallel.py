@@ -8,7 +8,9 @@ import torch.distributed as dist
 from asyncckpt import DamagedCheckpointError, UnsupportedStateError, open_checkpoint
 from tests.foreign.deepspeed_runs import assert_holds, cases, convert, edit, read_all
 from tests.layouts.deepspeed_jobs import Job
-from tests.resume.harness import Launch, chosen, digests
+from tests.resume.harness import LAUNCH_SECONDS, Launch, chosen, digests
+
+pytestmark = pytest.mark.timeout(LAUNCH_SECONDS)  # One test waits for all the cases.
 
 TAG = "global_step2"
 # Each is a job of `deepspeed_jobs`, and its number of ranks.
