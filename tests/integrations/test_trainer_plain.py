@@ -8,7 +8,7 @@ import torch
 from transformers import EarlyStoppingCallback, Trainer
 
 from asyncckpt import CheckpointNotFoundError, DamagedCheckpointError
-from tests.differential.trainer_recipes import OVERRIDES, keeps_a_file
+from tests.differential.trainer_recipes import OVERRIDES, draw, keeps_a_file, llama
 from tests.integrations.test_trainer_arguments import (
     BEST,
     labels_trained_on,
@@ -78,6 +78,21 @@ def test_from_a_bucket_it_resumes_as_trainer_does_from_a_disk(tmp_path, moto, na
     assert resumed(trainer, trainer.has_checkpoint()) == []
     assert steps_of(trainer).trained[0] == 5
     assert outcome(trainer) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(16))
+def test_so_do_trl_other_optimizers_and_subclasses(tmp_path, moto, seed):
+    recipe, base, old = draw(seed), tmp_path / "base", tmp_path / "old"
+    llama().save_pretrained(base)
+    with pytest.raises(Stopped):
+        recipe.trainer(old, base, StopAt(recipe.saved_at), plain=True).train()
+    url, plain = upload(old, moto), recipe.trainer(old, base, plain=True)
+    plain.train(resume_from_checkpoint=True)
+    expected, options = outcome(plain), {"storage_options": moto.options}
+    trainer = recipe.trainer(tmp_path / "new", base, checkpoint_options=options)
+    trainer.train(resume_from_checkpoint=url)
+    assert outcome(trainer)["weights"] == expected["weights"]
 
 
 def test_the_run_may_be_output_dir_itself(tmp_path):
