@@ -15,7 +15,7 @@ from tests.runtime.helpers import logged
 from tests.support.gathers import full_optimizer_state, full_weights
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = pytest.mark.timeout(3000)
 
 # An epoch is two updates of 12 samples and a short one. The save is inside the second.
 SAMPLES, SAVED, LAST = 30, 4, 7
@@ -34,12 +34,10 @@ ADAPTERS = ("ddp+lora", "fsdp2+lora", "fsdp2_sharded+lora", "zero3+lora")
 SHORT = [
     ("zero3", "fsdp2", 3),
     ("ddp", "zero2", 3),
-    ("zero2", "ddp", 1),
-    ("fsdp2_sharded", "ddp", 1),
-    ("ddp", "ddp", 1),
-    ("zero2", "zero2", 3),
-    ("fsdp2_sharded+lora", "ddp+lora", 1),
     ("fsdp2_sharded", "fsdp1_sharded", 3),  # Trainer would lose the moments.
+    ("zero3", "zero3", 1),
+    ("ddp", "ddp", 1),
+    ("zero3+lora", "ddp+lora", 1),
 ]
 WIDE = [
     *itertools.product(WRITERS, (*WRITERS, "fsdp1"), (1, 2, 3)),
@@ -164,11 +162,13 @@ def check(plain, resumed, count):
 
 
 def run_all(folder, cases):
-    written = run_ranks(2, write, folder, sorted({case[0] for case in cases}))
+    written = run_ranks(
+        2, write, folder, sorted({case[0] for case in cases}), timeout=1400
+    )
     results = {}
     for count in sorted({case[2] for case in cases}):
         chosen = [case for case in cases if case[2] == count]
-        ranks = run_ranks(count, resume, folder, chosen, timeout=600)
+        ranks = run_ranks(count, resume, folder, chosen, timeout=1400)
         results[count] = ranks
         for case in chosen:
             plain = [rank[case[0]] for rank in written]

@@ -1,6 +1,8 @@
 """What the mixin makes of the plain Trainer's checkpoints, in one process."""
 
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -55,12 +57,19 @@ IN_A_BUCKET = {
         "restore_callback_states_from_checkpoint": True,
         "given": {"data_collator": noisy_collator},
     },
-    "own_file": lambda: {"trainer_class": keeps_a_file(Trainer, *OVERRIDES[2])},
+    "own_file": lambda: {
+        "trainer_class": keeps_a_file(Trainer, *OVERRIDES[2]),
+        "given": {"data_collator": noisy_collator},
+    },
     "lora": lambda: {"make_model": lora, "ignore_data_skip": True},
 }
 
 
-@pytest.mark.parametrize("name", IN_A_BUCKET)
+@pytest.mark.parametrize(
+    "name",
+    ["own_file"]
+    + [pytest.param(n, marks=pytest.mark.long) for n in ("best_and_callbacks", "lora")],
+)
 def test_from_a_bucket_it_resumes_as_trainer_does_from_a_disk(tmp_path, moto, name):
     def make(*callbacks, **more):
         settings = IN_A_BUCKET[name]() | more
@@ -100,6 +109,18 @@ def test_the_run_may_be_output_dir_itself(tmp_path):
     trainer = make_trainer(tmp_path, checkpoint_path=tmp_path, max_steps=4)
     assert resumed(trainer) == []
     assert steps_of(trainer).trained == [3, 4]
+
+
+@pytest.mark.long
+def test_a_copy_of_one_resumes_too(tmp_path):
+    plain = make_trainer(tmp_path / "old", plain=True, max_steps=4)
+    plain.train()
+    expected, run = outcome(plain), tmp_path / "run"
+    copy = "-m", "asyncckpt", "copy", tmp_path / "old" / "checkpoint-2", run
+    subprocess.run([sys.executable, *copy], check=True)
+    trainer = make_trainer(tmp_path, checkpoint_path=run, init_seed=1, max_steps=4)
+    assert resumed(trainer) == []
+    assert outcome(trainer) == expected
 
 
 def test_experts_are_restored_though_trainer_would_skip_them(tmp_path):
