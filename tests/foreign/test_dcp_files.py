@@ -414,7 +414,7 @@ def test_the_records_of_many_ranks_are_read_as_pickle_reads_them(tmp_path, proto
         (items,), _ = reader.metadata.read(
             Files(Storage(Location.parse(tmp_path))), None
         )
-    assert slow.called
+    assert protocol < 4 or slow.call_count < len(written.storage_data) / 4
     assert list(items) == list(written.state_dict_metadata)
     for name, tensor in written.state_dict_metadata.items():
         assert len(items[name].boxes) == len(tensor.chunks)

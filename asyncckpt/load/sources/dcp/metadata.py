@@ -23,6 +23,7 @@ from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.limits import MAX_INT, MAX_JSON_BYTES, MAX_RANKS
 from asyncckpt.format.regions import Box, Shape
 from asyncckpt.load.sources.contents import check_shape
+from asyncckpt.load.sources.dcp.runs import UNKEPT, Entries, Place, Runs
 from asyncckpt.load.sources.files import Blob, Files, convert
 from asyncckpt.load.sources.unpickle import Record, unpickle
 from asyncckpt.threads import in_parallel
@@ -36,7 +37,6 @@ _MODULE = "torch.distributed.checkpoint.metadata"
 _Count = Annotated[int, Meta(ge=0, le=MAX_INT)]
 _ONE_BOX: tuple[Box, ...] = (((), ()),)
 Path = tuple[str | int, ...]
-Place = tuple[str, int, int]  # a file, and the start and the length of a range in it
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -155,11 +155,14 @@ def _are_missing(files: Files, names: list[str]) -> str:
 
 
 def _fields_of_metadata(data: bytes, what: str) -> dict[str, Any]:
-    root = unpickle(data, what)
+    root = unpickle(data, what, shortcut=Runs(data))
     if not (isinstance(root, Record) and root.name == f"{_MODULE}.Metadata"):
         raise DamagedCheckpointError(
             f"{what} is not the metadata of torch.distributed.checkpoint"
         )
+    places = root.fields.get("storage_data")
+    if isinstance(places, dict) and any(each is UNKEPT for each in places.values()):
+        root = unpickle(data, what)  # Two entries share a range.
     fields: dict[str, Any] = root.fields
     version = fields.get("version")  # There was none before torch 2.8.
     if version is not None and not (
@@ -178,8 +181,9 @@ def _places(storage_data: Any, what: str) -> _Places:
         raise _other_writer(what)
     places: _Places = defaultdict(dict)
     for key, value in storage_data.items():
-        name, offset, place = _entry(key, value, what)
-        places[name][offset] = place
+        entries = key.all if type(key) is Entries else [_entry(key, value, what)]
+        for name, offset, place in entries:
+            places[name][offset] = place
     return places
 
 
