@@ -122,6 +122,7 @@ class Fit:
         }
         self._name_registered()
         self.notes += imported.notes
+        self.unreadable = imported.unreadable
         self._owners: dict[StateDict, str] = {}
         self.optimizer = cache(self._optimizer)
 

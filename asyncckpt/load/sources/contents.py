@@ -103,6 +103,8 @@ class Contents:
     rng: Callable[[int], dict[str, Any]] | None = None
     exports: dict[str, dict[str, Any]] = field(default_factory=dict)  # `Description`s
     notes: list[str] = field(default_factory=list)  # what a load should tell the user
+    # By kind, why such an object was saved but is not in `state`. A load refuses it.
+    unreadable: dict[str, str] = field(default_factory=dict)
 
 
 def check_shape(dtype: str, shape: Shape, where: str) -> None:

@@ -50,6 +50,7 @@ class Imported(Struct):
     tensors: list[str]
     kinds: dict[str, str]
     notes: list[str]
+    unreadable: dict[str, str] = {}
 
 
 class ListedContents:
@@ -80,7 +81,7 @@ class ListedContents:
 
         state, contents = values.encode(self._state, "state", take), self._contents
         notes = list(map(printable, self._notes))
-        return Raw(msgspec.json.encode(Imported(state, names, contents.kinds, notes)))
+        return Raw(msgspec.json.encode(Imported(state, names, contents.kinds, notes, contents.unreadable)))
 
     def metadata(self) -> dict[str, Any]:
         """The reader's, and the plain values at the tree's top, such as an epoch."""

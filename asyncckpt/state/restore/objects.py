@@ -178,7 +178,7 @@ def plan_engine_counters(context: Context) -> None:
         if counts:
             prepare = partial(_prepare_count, member.engine, counts)
             context.preparations.append((name, prepare))
-        elif job.optimizers:
+        elif job.optimizers and not manifest.is_imported:  # which notes what it lacks
             context.notes.append(
                 "The saved run had no DeepSpeed engine, and its optimizer counts no "
                 "steps, so engine.global_steps is unchanged. Set it if you rely on it."

@@ -41,6 +41,7 @@ def read(files: Files) -> Contents:
         world_size=first.replicas * len(stages),
         metadata=first.client_state,
         notes=[*dict.fromkeys(trained.notes), *first.notes],
+        unreadable=trained.unreadable,
     )
 
 

@@ -25,9 +25,10 @@ class Trained:
     optimizer: dict[str, Any] | None = None
     loss_scale: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)
 
     def lose_optimizer(self, reason: str) -> None:
-        self.optimizer = None
+        self.optimizer, self.unreadable["optimizer"] = None, reason
         self.notes.append(f"The optimizer's state cannot be read: {reason}.")
 
 
