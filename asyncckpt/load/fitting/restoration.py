@@ -96,7 +96,9 @@ class ImportedRestoration(Restoration):
         if name in self._fit.refused:
             return
         if reason := self._fit.unreadable.get(kind):
-            self._context.misfits["Saved, but cannot be read"].append(f"{name}: {reason}")
+            self._context.misfits["Saved, but cannot be read"].append(
+                f"{name}: {reason}"
+            )
         elif is_wanted:
             super()._note_absence(name, kind)
         else:

@@ -81,7 +81,11 @@ class ListedContents:
 
         state, contents = values.encode(self._state, "state", take), self._contents
         notes = list(map(printable, self._notes))
-        return Raw(msgspec.json.encode(Imported(state, names, contents.kinds, notes, contents.unreadable)))
+        return Raw(
+            msgspec.json.encode(
+                Imported(state, names, contents.kinds, notes, contents.unreadable)
+            )
+        )
 
     def metadata(self) -> dict[str, Any]:
         """The reader's, and the plain values at the tree's top, such as an epoch."""
