@@ -12,6 +12,7 @@ from asyncckpt.errors import CheckpointError, DamagedCheckpointError
 from asyncckpt.format import values
 from asyncckpt.format.manifest import Manifest
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.imported import Imported
 
 
@@ -29,7 +30,7 @@ def plain_metadata(manifest: Manifest) -> dict[str, Any]:
 
 def reader_notes(source: CheckpointSource) -> list[str]:
     """Return what was noticed in reading another tool's files."""
-    saved = source.saved
+    saved = source.without_rng if isinstance(source, ForeignSource) else source.saved
     raw = saved.index(0).imported if saved.manifest.is_imported else UNSET
     return [] if raw is UNSET else list(values.parse(raw, Imported).notes)
 

@@ -24,6 +24,7 @@ from asyncckpt.format.dtypes import is_float
 from asyncckpt.load.checkpoint import Checkpoint, reader_of
 from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.verify import ByteCount, Progress, complete_crcs
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
@@ -98,7 +99,7 @@ def export_files(
     """Export. Return each file's size by its path, and notes on what was unchecked."""
     _require_bool(overwrite, "overwrite")
     storage = open_target(Location.parse(target), reader, storage_options)
-    saved = reader.saved
+    saved = reader.without_rng if isinstance(reader, ForeignSource) else reader.saved
     with reader.naming_damage():
         found = find_model(saved, model)
         plan = plan_export(saved, found, options)

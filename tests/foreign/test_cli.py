@@ -110,9 +110,9 @@ _COMMANDS = """
 import sys
 from asyncckpt.cli.app import app
 root, out = sys.argv[1:]
-for name in ("zero3/theirs/pytorch_model", "fsdp2/theirs/pytorch_model_fsdp_0"):
+for name in ("zero3", "fsdp2", "ddp"):
     for words in (["inspect"], ["export", f"{out}/{name}"]):
-        words.insert(1, f"{root}/{name}")
+        words.insert(1, f"{root}/{name}/theirs")
         assert app(words, standalone_mode=False) == 0, words
         assert not {"torch", "deepspeed"} & sys.modules.keys(), words
 """
