@@ -364,5 +364,5 @@ def test_values_too_large_for_metadata_do_not_stop_the_load(load):
 
 def test_a_vast_key_is_not_repeated_in_every_name(load):
     weights = dict.fromkeys(map(str, range(5000)), torch.ones(1))
-    with pytest.raises(DamagedCheckpointError, match="name is over the limit"):
+    with pytest.raises(DamagedCheckpointError, match="is over the limit"):
         load({"k" * (1 << 20): weights}, {"model": TinyLM()})

@@ -77,6 +77,16 @@ def test_two_series_have_no_newest(tmp_path):
         open_checkpoint(tmp_path)
 
 
+def test_weights_beside_them_are_not_passed_over_in_silence(tmp_path, caplog):
+    write(tmp_path / "step_5", 5)
+    torch.save({"weight": torch.ones(1, 1)}, tmp_path / "pytorch_model.bin")
+    assert value_of(open_checkpoint(tmp_path)) == 5
+    assert "also holds weights of its own" in caplog.text
+    write(tmp_path / "last.pt", 6)
+    with pytest.raises(UsageError, match=r"holds last\.pt beside"):
+        open_checkpoint(tmp_path)
+
+
 def test_they_are_stale_beside_a_run_of_ours(tmp_path):
     write(tmp_path / "step_5", 5)
     model = nn.Linear(1, 1, bias=False)
@@ -102,7 +112,7 @@ def test_retention_never_touches_them(tmp_path):
 def test_another_save_in_its_place_is_not_taken_for_it(tmp_path):
     torch.save({"step": 1, "model": {"weight": torch.ones(1, 1)}}, tmp_path / "a.pt")
     checkpoint = open_checkpoint(tmp_path / "a.pt")
-    torch.save({"step": 2, "model": {"weight": torch.ones(1, 1)}}, tmp_path / "a.pt")
+    torch.save({"step": 1, "model": {"weight": torch.zeros(1, 1)}}, tmp_path / "a.pt")
     with pytest.raises(CheckpointNotFoundError, match="replaced"):
         checkpoint.read("model/weight")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from asyncckpt.errors import DamagedCheckpointError, UsageError, format_truncated
+from asyncckpt.errors import DamagedCheckpointError, UsageError
 from asyncckpt.format import values
 from asyncckpt.format.conversion import Step, Weight, shape_of, weights_in
 from asyncckpt.format.manifest import Saved
@@ -18,6 +18,7 @@ from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Shape
 from asyncckpt.format.renames import Renames
 from asyncckpt.format.values import TensorRef
+from asyncckpt.load.fitting.matching import AmbiguousError, Matching
 from asyncckpt.load.sources.imported import Imported, unread_in
 from asyncckpt.load.sources.listing import Listing
 from asyncckpt.load.sources.state_dicts import (
@@ -26,6 +27,7 @@ from asyncckpt.load.sources.state_dicts import (
     find_state_dicts,
     leaves,
     parse_optimizer,
+    unwrapped_key,
 )
 from asyncckpt.state.job import Job
 
@@ -123,41 +125,22 @@ class Fit:
         self._name_registered()
         self.notes += imported.notes
         self.unreadable = imported.unreadable
-        self._owners: dict[StateDict, str] = {}
+        self._matching = Matching(self.job, self.asked, self.found, self._overlap)
         self.optimizer = cache(self._optimizer)
 
     def choose(
         self, name: str, kind: str, keys: Collection[str] = (), part: int = 0
     ) -> StateDict | None:
-        """Find a live object's state_dict by name, else by ``keys``, else by order."""
-        alike = [each for each in self.found if each.kind == kind]
-        pool = [each for each in alike if each.name == name]
-        pool = pool or [each for each in alike if name in each.path]
-        is_named = len(pool) == 1
-        others = {other for other in self.asked if other != name}
-        pool = pool or [
-            each
-            for each in alike
-            if self._owners.get(each, name) == name
-            and not any(self._is_called(each, other) for other in others)
-        ]
-        if len(pool) > 1 and keys:
-            shared = {each: len(self._keys_of(each, keys) & {*keys}) for each in pool}
-            pool = [each for each in pool if shared[each] == max(shared.values())]
-            is_named = len(pool) == 1
-        if len(pool) > 1 and kind == "model":
-            names = format_truncated(each.name for each in pool)
-            pool = [each for each in pool if each.name == kind]
-            if not pool:
-                what = f"{name} could be any of {names}. Give it one of those names"
-                self.refuse(name, "Ambiguous", what)
-        if not pool:
+        """Return a live object's state_dict, if there is one and no doubt which."""
+        try:
+            chosen = self._matching.choose(name, kind, keys, part)
+        except AmbiguousError as error:
+            self.refuse(name, "Ambiguous", str(error))
             return None
-        chosen = pool[min(part, len(pool) - 1)]
-        if not is_named and len(alike) > 1:
-            self.notes.append(f"{name} was given the checkpoint's {chosen.name}.")
-        self._owners[chosen] = name
-        self.taken[chosen.name] = chosen
+        self.notes += self._matching.notes
+        self._matching.notes.clear()
+        if chosen:
+            self.taken[chosen.name] = chosen
         return chosen
 
     def live_keys(self, saved: Iterable[str], live: Collection[str]) -> dict[str, str]:
@@ -213,15 +196,12 @@ class Fit:
                 by_name[name], self.tree[name] = found, found.value
         self.found = list(by_name.values())
 
-    def _is_called(self, found: StateDict, live: str) -> bool:
-        kind = self.job.kinds[live]
-        return kind in (found.kind, "object") and live in (found.name, *found.path)
-
-    def _keys_of(self, found: StateDict, live: Collection[str]) -> set[str]:
-        keys = found.value
+    def _overlap(self, found: StateDict, live: Collection[str]) -> int:
+        keys = found.value if found.kind == "model" else ()
         if found.kind == "optimizer":
             keys = [p for group in self.optimizer(found).groups for p in group.params]
-        return set(self.live_keys((key for key in keys if type(key) is str), live))
+        texts = (unwrapped_key(key) for key in keys if type(key) is str)
+        return len(self.live_keys(texts, live).keys() & live)
 
     def _optimizer(self, found: StateDict) -> OptimizerState:
         return parse_optimizer(found.value, found.name)

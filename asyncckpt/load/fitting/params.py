@@ -36,11 +36,20 @@ def pair_params(
         for param in group.params
     }
     if not saved.is_positional:
-        return _by_name(fit, params, [param for group in groups for param in group])
+        live = [param for group in groups for param in group]
+        named = _by_name(fit, params, live)
+        is_repeated = len({id(each) for each in named.values()}) < len(named)
+        is_whole = all(param.name in named for param in live if param.trains)
+        if saved.by_position and (is_repeated or not is_whole):
+            return pair_params(fit, name, saved.by_position, groups)
+        if is_repeated:
+            what = f"{name} updates several weights that were saved under one name"
+            fit.refuse(name, "Ambiguous", what)
+        return None if is_repeated else named
     rules = fit.renames.rules
     if any(a is not b and a.new and a.new == b.old for a in rules for b in rules):
         what = f"the state of {name}, as rename moves weights to each other's places"
-    elif (paired := _by_position(saved, params, groups)) is not None:
+    elif (paired := _by_position(fit, saved, params, groups)) is not None:
         return paired
     else:
         theirs = [len(group.params) for group in saved.groups]
@@ -88,6 +97,7 @@ def _joined(step: Step, named: dict[str, SavedParam]) -> SavedParam | None:
 
 
 def _by_position(
+    fit: Fit,
     saved: OptimizerState,
     params: dict[str | int, SavedParam],
     groups: list[list[LiveParam]],
@@ -96,7 +106,10 @@ def _by_position(
     # DeepSpeed drops frozen weights from its groups, and those never have state.
     stateful = [[param for param in group if param.state] for group in listed]
     trained = [[param for param in group if param.trains] for group in groups]
-    for theirs, ours in ((listed, groups), (listed, trained), (stateful, trained)):
+    pairings = [(listed, groups), (listed, trained)]
+    if _lacks_state_where_frozen(fit, listed):
+        pairings.append((stateful, trained))
+    for theirs, ours in pairings:
         theirs, ours = list(filter(None, theirs)), list(filter(None, ours))
         if list(map(len, theirs)) != list(map(len, ours)):
             continue
@@ -108,6 +121,14 @@ def _by_position(
         if all(_fits(*pair) for pair in pairs):
             return {live.name: found for found, live in pairs}
     return None
+
+
+def _lacks_state_where_frozen(fit: Fit, listed: list[list[SavedParam]]) -> bool:
+    """Whether the saved one had all weights, and stepped those that train here."""
+    ours = [not param.frozen for view in fit.job.models for param in view.weights]
+    theirs = [bool(param.state) for group in listed for param in group]
+    # Only a single group has the model's order.
+    return ours == theirs if len(listed) == 1 else sorted(ours) == sorted(theirs)
 
 
 def _fits(saved: SavedParam, live: LiveParam) -> bool:

@@ -182,7 +182,9 @@ class Wrapper:
         self, part: StateDict, live: OptimizerState, found: StateDict
     ) -> Any:
         fit, name = self._fit, self._name
-        saved = fit.optimizer(found)
+        saved, live = fit.optimizer(found), live.by_position or live
+        if live.is_positional:
+            saved = saved.by_position or saved
         if live.is_positional != saved.is_positional and (
             live.is_positional or live.is_flat
         ):

@@ -47,23 +47,22 @@ class ForeignSource:
         self.storage, self.folder, self._rng = storage, folder, contents.rng
         self._crcs = CrcCheck()
         self.index = cache(self._index)
-        listed = ListedContents(contents)
+        with _over_limits():
+            listed = ListedContents(contents)
+            metadata = values.encode_metadata(listed.metadata)
+            self._imported = listed.imported()
         name, ranks = (storage.location / folder.name).name, contents.world_size
         step = listed.step(name, self._number)
         if not (0 < ranks <= MAX_RANKS and 0 <= step <= MAX_INT):
             raise DamagedCheckpointError("its step or its number of ranks is invalid")
-        try:
-            metadata = values.encode_metadata(listed.metadata())
-            self._imported = listed.imported()
-        except (UnsupportedStateError, UsageError) as error:  # It is over a limit.
-            raise DamagedCheckpointError(str(error)) from None
         listing = listed.listing
         self._refs, self._values = listing.refs, listing.values
         self._rng_name = free_name("rng", set(listing.components))
         if self._rng:
             listing.components[self._rng_name] = Component("rng")
         tensors = listing.tensors
-        seen = msgspec.json.encode([step, ranks, tensors, self._imported])
+        crcs = [t.blob.crc for t in self._refs.values() if isinstance(t, WholeTensor)]
+        seen = msgspec.json.encode([step, ranks, tensors, self._imported, crcs])
         self.manifest = Manifest(
             requires=[IMPORTED],
             folder=FOREIGN + hashes.digest(seen),
@@ -155,6 +154,15 @@ def naming_damage(storage: Storage, folder: Folder) -> Iterator[None]:
     except (NewerFormatError, UnsupportedStateError) as error:
         place = f"{storage.location / folder.name}: "
         raise type(error)(place + str(error).removeprefix(place)) from None
+
+
+@contextmanager
+def _over_limits() -> Iterator[None]:
+    """Report as damage what a save would be refused for."""
+    try:
+        yield
+    except (UnsupportedStateError, UsageError) as error:
+        raise DamagedCheckpointError(str(error)) from None
 
 
 def _copies(item: ReadItem, part: Part) -> Iterator[tuple[Blob, ReadCopy]]:

@@ -38,8 +38,10 @@ from asyncckpt.load.sources.state_dicts import (
 
 # Begins the text that stands for an object which only its own code could build.
 UNREAD = "<not unpickled> "
-_LONGEST_NAME = 1024
+_LONGEST_NAME, _LONGEST_KEY = 1024, 4096
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num")
+# Elsewhere such a key may mean anything, such as a schedule's period.
+_STEP_HOLDERS = ("train_state", "trainer", "state", "app", "meta", "progress", "extra")
 _STEP_IN_NAME = re.compile(r"(?:checkpoint-|(?:global_)?step[-_]?|iter_)([0-9]{1,18})")
 
 
@@ -51,6 +53,8 @@ class Imported(Struct):
     kinds: dict[str, str]
     notes: list[str]
     unreadable: dict[str, str] = {}
+    # By component, or "metadata", the class of an object in it that was not unpickled.
+    unread: dict[str, str] = {}
 
 
 class ListedContents:
@@ -69,6 +73,7 @@ class ListedContents:
         for found in self._found:
             if found.name not in self.listing.components:
                 self._add_object(found)
+        self.metadata = self._small_metadata()
 
     def imported(self) -> Raw:
         listing, names = self.listing, list[str]()
@@ -80,14 +85,16 @@ class ListedContents:
             return len(names) - 1
 
         state, contents = values.encode(self._state, "state", take), self._contents
+        found = {each.name: unread_in(each.value) for each in self._found}
+        found["metadata"] = unread_in(self.metadata)
+        unread = {name: cls for name, cls in found.items() if cls}
         notes = list(map(printable, self._notes))
-        return Raw(
-            msgspec.json.encode(
-                Imported(state, names, contents.kinds, notes, contents.unreadable)
-            )
+        imported = Imported(
+            state, names, contents.kinds, notes, contents.unreadable, unread
         )
+        return Raw(msgspec.json.encode(imported))
 
-    def metadata(self) -> dict[str, Any]:
+    def _small_metadata(self) -> dict[str, Any]:
         """The reader's, and the plain values at the tree's top, such as an epoch."""
         listed = {key for each in self._found for key in each.path[:1] or each.value}
         plain = {key: value for key, value in self._state.items() if key not in listed}
@@ -112,8 +119,8 @@ class ListedContents:
         """The recorded step, else the one in the folder's name, else the updates."""
         if self._contents.step is not None:
             return self._contents.step
-        objects = [each.value for each in self._found if each.kind == "object"]
-        for node in (self._state, *objects):
+        holders = [each.value for each in self._found if each.name in _STEP_HOLDERS]
+        for node in (self._state, *holders):
             for key in _STEP_KEYS if isinstance(node, dict) else ():
                 if (step := _count(number_of(node.get(key)))) is not None:
                     return step
@@ -216,7 +223,10 @@ def _storable(value: Any, without_tensors: bool = False, path_length: int = 0) -
         copy = value.copy()
         copy.clear()
         for key, entry in value.items():
-            key = _storable(key, True)
+            if len(str(key := _storable(key, True))) > _LONGEST_KEY:
+                raise DamagedCheckpointError(
+                    f"a key is over the limit of {_LONGEST_KEY:,} characters"
+                )
             copy[key] = _storable(entry, without_tensors, path_length + len(str(key)))
         return copy
     if type(value) in (list, tuple):

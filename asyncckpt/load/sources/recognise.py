@@ -11,12 +11,14 @@ from asyncckpt.errors import (
     DamagedCheckpointError,
     UsageError,
     format_truncated,
+    printable,
 )
 from asyncckpt.format.names import MANIFEST, is_rank_file
 from asyncckpt.load.sources import accelerate, dcp, deepspeed, hub_cache, weights
 from asyncckpt.load.sources.contents import Contents
 from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource, naming_damage
+from asyncckpt.log import logger
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Folder
 
@@ -30,6 +32,7 @@ _NUMBERED = re.compile(
     r"(?:\.(?:pt|pth|ckpt|bin|safetensors))?"
 )
 _FILE = re.compile(r".+\.(safetensors|index\.json|bin|pt|pth|ckpt|tar)", re.DOTALL)
+_LAST = re.compile(r"(\w+[-_])?(last|latest|final)([-_]\w+)?\.(pt|pth|ckpt)")
 _LATEST = ("latest", "latest_universal")  # DeepSpeed names its newest tag in these
 _PARENTS = ("checkpoints", "checkpoint")  # as accelerate and torchtitan call them
 _DEEPEST = 3
@@ -92,6 +95,11 @@ def _search(files: Files, step: int | None, depth: int) -> ForeignSource | None:
             return _open(files.storage, files.folder, lambda: tool.read(files))  # noqa: B023
     with naming_damage(files.storage, Folder(files.folder, 0)):
         name = _chosen(files, step) if depth < _DEEPEST else None
+        if name and weights.recognises(files) and not files.has_file(name):
+            if hub_cache.split_snapshot(files.storage.location / files.folder):
+                name = None  # The folders in a model's repository are leftovers.
+            else:
+                _warn_of_own_weights(files, name)
         inner = files.inside(name) if name and not files.has_file(name) else None
     if inner and (found := _search(inner, step, depth + 1)):
         return found
@@ -108,6 +116,15 @@ def _search(files: Files, step: int | None, depth: int) -> ForeignSource | None:
     return None
 
 
+def _warn_of_own_weights(files: Files, chosen: str) -> None:
+    logger.warning(
+        "%s also holds weights of its own, which are passed over for the checkpoint in "
+        "%s. For those, pass the path of their file or index.",
+        files.storage.location / files.folder,
+        printable(chosen),
+    )
+
+
 def _chosen(files: Files, step: int | None) -> str | None:
     """Return the child that holds the checkpoint that is asked for, if any."""
     numbered = _numbered(files)
@@ -121,6 +138,11 @@ def _chosen(files: Files, step: int | None) -> str | None:
             f"{files.storage.location / files.folder} holds checkpoints that are "
             f"numbered in different ways ({format_truncated(numbered, 6)}), so it is "
             "unknown which is the newest. Pass the path of one."
+        )
+    if step is None and (last := [n for n in files.entries if _LAST.fullmatch(n)]):
+        raise UsageError(
+            f"{files.storage.location / files.folder} holds {last[0]} beside numbered "
+            "checkpoints, so it is unknown which is the newest. Pass the path of one."
         )
     return max(numbered, key=lambda name: (numbered[name][1] == step, numbered[name]))
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from asyncckpt.errors import DamagedCheckpointError, printable
@@ -13,9 +14,9 @@ from asyncckpt.format.trees import Path
 from asyncckpt.format.values import TensorRef
 
 EXTRA_STATE = "_extra_state"
-_DEEPEST, _LONGEST_LIST = 4, 256
+_DEEPEST, _LONGEST_LIST, _MOST = 4, 256, 1024
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "module", "model_state")
-_SCHEDULER_KEYS = ("last_epoch", "last_batch_iteration", "_schedulers")
+_SCHEDULER_KEYS = ("last_batch_iteration", "_schedulers", "base_lrs", "num_bad_epochs")
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
@@ -29,6 +30,12 @@ class StateDict:
     kind: str
     value: Any
     name: str = ""  # of the component that it is listed as
+
+    @property
+    def label(self) -> Path:
+        """Its path, without the keys that only say what kind of object it is."""
+        usual = _MODEL_KEYS if self.kind == "model" else (self.kind,)
+        return tuple(key for key in self.path if key not in usual)
 
 
 @dataclass
@@ -45,6 +52,8 @@ class OptimizerState:
     state: dict[str | int, dict[str, Any]]
     is_flat: bool = False
     rest: dict[str, Any] = field(default_factory=dict)  # its other top-level entries
+    # If the names are torch's `param_names`, which need not be a model's keys.
+    by_position: OptimizerState | None = None
 
     @property
     def is_positional(self) -> bool:
@@ -67,13 +76,14 @@ def find_state_dicts(tree: dict[Any, Any], kinds: Mapping[str, str]) -> list[Sta
         StateDict((key,), kinds[key], tree[key], key) for key in tree if key in kinds
     ]
     rest = {key: value for key, value in tree.items() if key not in kinds}
-    recognised = list(search(rest))
-    for each in recognised:
-        rest = _without(rest, each.path, each.value)
+    recognised = list(islice(search(rest), _MOST + 1))
+    rest = _without(rest, {each.path: each.value for each in recognised})
+    if len(found) + len(recognised) + sum(map(_is_object, rest.values())) > _MOST:
+        raise DamagedCheckpointError(f"it is over the limit of {_MOST:,} state_dicts")
     taken = {each.name for each in found}
     for kind in dict.fromkeys(each.kind for each in recognised):
         alike = [each for each in recognised if each.kind == kind]
-        usual = [each for each in alike if _has_usual_key(each)]
+        usual = [each for each in alike if _is_main(each, alike)]
         if kind not in taken and 1 in (len(alike), len(usual)):
             (usual or alike)[0].name = free_name(kind, taken)
     for each in recognised:
@@ -84,7 +94,7 @@ def find_state_dicts(tree: dict[Any, Any], kinds: Mapping[str, str]) -> list[Sta
         *(
             StateDict((key,), "object", value, free_name(_text((key,)), taken))
             for key, value in rest.items()
-            if isinstance(value, dict) or has_tensors(value)
+            if _is_object(value)
         ),
     ]
 
@@ -122,13 +132,22 @@ def parse_optimizer(value: Any, name: str) -> OptimizerState:
         return _unflattened(value)
     if not (isinstance(value, dict) and _is_nested_optimizer(value)):
         raise DamagedCheckpointError(f"its {name} is no optimizer's state_dict")
+    found = _nested(value, name, [group["params"] for group in value["param_groups"]])
+    names = [group.get("param_names") for group in value["param_groups"]]
+    if found.is_positional and all(_is_list_of(each, str) for each in names):
+        sizes = [len(group.params) for group in found.groups]
+        distinct = {unwrapped_key(param) for each in names for param in each}
+        if list(map(len, names)) == sizes and len(distinct) == sum(sizes):
+            return replace(_nested(value, name, names), by_position=found)
+    return found
+
+
+def _nested(value: dict[str, Any], name: str, labels: list[Any]) -> OptimizerState:
+    """``labels`` has, for each group, what to call its parameters."""
     groups, state, saved = [], {}, dict(value.get("state", {}))
-    for group in value["param_groups"]:
-        keys, names = group["params"], group.get("param_names")
-        has_names = _is_list_of(names, str) and len({*names}) == len(keys)
-        params = [unwrapped_key(p) if type(p) is str else p for p in keys]
-        params = list(map(unwrapped_key, names)) if has_names else params
-        for param, key in zip(params, keys, strict=False):
+    for group, listed in zip(value["param_groups"], labels, strict=True):
+        params = [unwrapped_key(p) if type(p) is str else p for p in listed]
+        for param, key in zip(params, group["params"], strict=True):
             # DCP turns every key into text.
             if found := saved.pop(key, None) or saved.pop(str(key), None):
                 state[param] = found
@@ -171,7 +190,10 @@ def _unflattened(value: dict[str, Any]) -> OptimizerState:
 def _kind_of(node: dict[Any, Any]) -> str:
     if _is_nested_optimizer(node) or _is_flat_optimizer(node):
         return "optimizer"
-    if any(key in node for key in _SCHEDULER_KEYS):
+    # A scheduler holds no weights, though a dict beside them may have such a key.
+    if any(key in node for key in _SCHEDULER_KEYS) and not any(
+        is_tensor(leaf) and leaf.shape[1:] for leaf in leaves(node)
+    ):
         return "scheduler"
     return "scaler" if "scale" in node and "_growth_tracker" in node else ""
 
@@ -216,20 +238,26 @@ def _weights_in(node: dict[Any, Any], path: Path) -> dict[str, Any]:
     return entries if has_weight and is_model else {}
 
 
-def _has_usual_key(found: StateDict) -> bool:
-    usual = _MODEL_KEYS if found.kind == "model" else (found.kind,)
-    return not found.path or found.path[-1] in usual
+def _is_object(value: Any) -> bool:
+    return isinstance(value, dict) or has_tensors(value)
 
 
-def _without(node: Any, path: Path, entries: dict[Any, Any]) -> Any:
-    """Return ``node`` without the ``entries`` at ``path``, or what only led there."""
-    left = dict(enumerate(node) if isinstance(node, list) else node)
-    if not path:
-        return {key: value for key, value in left.items() if key not in entries}
-    left[path[0]] = _without(left[path[0]], path[1:], entries)
-    if not left[path[0]]:
-        del left[path[0]]
-    return left
+def _is_main(found: StateDict, alike: list[StateDict]) -> bool:
+    """Whether it has a usual key, and the others lie beside it. An average may too."""
+    parent = found.path[:-1]
+    is_usual = not found.path or found.path[-1] not in found.label
+    return is_usual and all(each.path[: len(parent)] == parent for each in alike)
+
+
+def _without(node: Any, taken: dict[Path, Any]) -> dict[Any, Any]:
+    """Return ``node`` without the entries at those paths, or what only led there."""
+    below: dict[Any, dict[Path, Any]] = {}
+    for path in filter(None, taken):
+        below.setdefault(path[0], {})[path[1:]] = taken[path]
+    entries = enumerate(node) if isinstance(node, list) else node.items()
+    left = {key: value for key, value in entries if key not in taken.get((), ())}
+    left |= {key: _without(left[key], paths) for key, paths in below.items()}
+    return {key: value for key, value in left.items() if key not in below or value}
 
 
 def _text(path: Path) -> str:

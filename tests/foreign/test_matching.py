@@ -1,0 +1,114 @@
+"""Of several saved objects, each live one gets its own, or the load is refused."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import Adam
+
+from asyncckpt import AsyncCheckpointer, MismatchError, open_checkpoint
+
+
+def net(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+
+
+def stepped(optimizer, *models):
+    sum(model(torch.ones(3)).square().sum() for model in models).backward()
+    optimizer.step()
+    return optimizer
+
+
+def assert_equal(one, other):
+    one, other = (each.state_dict() for each in (one, other))
+    torch.testing.assert_close(
+        one.get("state", one), other.get("state", other), rtol=0, atol=0
+    )
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(state, source, **options):
+        torch.save(state, tmp_path / "old.pt")
+        with AsyncCheckpointer(source, tmp_path / "run") as checkpointer:
+            return checkpointer.load(tmp_path / "old.pt", **options)
+
+    return load
+
+
+def test_an_average_is_never_taken_for_the_model(load, tmp_path):
+    model, average, live = net(0), net(1).state_dict(), net(2)
+    load({"state_dict": model.state_dict(), "ema": {"model": average}}, {"model": live})
+    assert_equal(model, live)
+    state = {"net": model.state_dict(), "ema": {"module": average}}
+    with pytest.raises(MismatchError, match=r"could be any of net, ema\.module"):
+        load(state, {"model": live})
+    assert "model/0.bias" not in open_checkpoint(tmp_path / "old.pt").names()
+
+
+def test_the_order_of_a_mapping_decides_nothing(load):
+    state = {"state_dict": net(0).state_dict(), "state_dict_ema": net(1).state_dict()}
+    with pytest.raises(MismatchError, match="average and net could each take"):
+        load(state, {"average": net(2), "net": net(2)})
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_optimizer_goes_with_its_model(load, is_nested):
+    state, saved, live = {}, {}, {}
+    for seed, name in enumerate(("actor", "critic")):
+        model, live[name] = net(seed), net(5)
+        saved[name] = stepped(Adam(model.parameters()), model)
+        both = {"model": model.state_dict(), "optimizer": saved[name].state_dict()}
+        flat = {name: both["model"], f"{name}_optimizer": both["optimizer"]}
+        state |= {name: both} if is_nested else flat
+    optimizers = {name: Adam(live[name].parameters()) for name in ("critic", "actor")}
+    job = live | dict(zip("ab", optimizers.values(), strict=True))
+    load(state, job)
+    for name, optimizer in optimizers.items():
+        assert_equal(saved[name], optimizer)
+    if not is_nested:
+        del state["critic_optimizer"]
+        with pytest.raises(MismatchError, match="a and b could each take"):
+            load(state, job)
+
+
+def test_names_of_parameters_need_not_be_the_models_keys(load):
+    def build(seed):
+        model = nn.Sequential(net(seed), net(seed + 1))
+        groups = [{"params": half.named_parameters()} for half in model]
+        return {
+            "model": model,
+            "optimizer": Adam(groups),
+            "head": Adam(model[1].named_parameters()),
+        }
+
+    saved, live = build(0), build(5)
+    stepped(saved["optimizer"], saved["model"])
+    saved["head"].step()
+    load({name: each.state_dict() for name, each in saved.items()}, live)
+    for name in saved:
+        assert_equal(saved[name], live[name])
+
+
+def test_positions_do_not_move_to_other_frozen_weights(load):
+    model, live = net(0), net(1)
+    model[0].requires_grad_(False)
+    live[1].requires_grad_(False)
+    optimizer = stepped(Adam(model.parameters()), model)
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    with pytest.raises(MismatchError, match="by position"):
+        load(state, {"model": live, "optimizer": Adam(live[0].parameters())})
+
+
+def test_a_loops_own_keys_are_not_misread(load):
+    model, live = net(0), net(1)
+    state = {
+        "model": model.state_dict(),
+        "optimizer": stepped(Adam(model.parameters()), model).state_dict(),
+        "last_epoch": 3,
+        "base_lrs": [0.1],
+        "lr_config": {"policy": "step", "step": 30},
+    }
+    loaded = load(state, {"model": live})
+    assert (loaded.step, loaded.metadata["last_epoch"]) == (1, 3)
+    assert_equal(model, live)
