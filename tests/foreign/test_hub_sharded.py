@@ -135,12 +135,13 @@ def test_on_two_ranks(hub):
         (share_read, hub / "wide"),
         (into_accelerate, hub / "qwen3-moe", "fsdp1"),
         (into_accelerate, hub / "qwen3-moe", "zero3"),
+        (into_accelerate, hub / "llava", "zero3"),
     ]
     run_ranks(2, run_all, calls)
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_model_in_every_layout(hub, ranks):
     calls = [(into_fsdp2, hub / name) for name in MODELS]
@@ -154,4 +155,4 @@ def test_every_model_in_every_layout(hub, ranks):
         for name in ("llama", "qwen3-moe", "llava") if ranks < 4 else ():
             calls.append((into_accelerate, hub / name, strategy))
     calls.append((into_accelerate, hub / "qwen3-moe", "zero3", True))
-    run_ranks(ranks, run_all, calls, timeout=1500)
+    run_ranks(ranks, run_all, calls, timeout=400)

@@ -147,7 +147,12 @@ def _fresh_buffers(found: HubModel) -> dict[str, Tensor]:
 
 def _from_transformers(model: Any) -> dict[str, Tensor]:
     initialization = import_module("transformers.initialization")
-    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+    with (
+        torch.device("meta"),
+        initialization.meta_device_safe_creation_ops(),
+        # Under ZeRO-3, a model's parts would be built in zero.Init, with collectives.
+        import_module("transformers.modeling_utils").set_zero3_state(),
+    ):
         twin = class_of(model)(deepcopy(model.config))
     for tensor in twin.state_dict(keep_vars=True).values():
         tensor._is_hf_initialized = True
