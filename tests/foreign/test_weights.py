@@ -120,7 +120,8 @@ def test_every_type_and_no_alignment(tmp_path):
         [(_, entry)] = deserialize(save({name: raw.view(dtype)}))
         span = [len(data), len(data := data + entry.pop("data"))]
         table[name] = entry | {"data_offsets": span}
-    table["x" * 40_000] = {"dtype": "F32", "shape": [0, 2], "data_offsets": [0, 0]}
+    empty = {"dtype": "F32", "shape": [0, 2], "data_offsets": [0, 0]}
+    table |= {f"{n:0400}": empty for n in range(100)}  # more than the first read takes
     (file := tmp_path / "a.safetensors").write_bytes(with_header(table, data))
     ours, theirs = weights_at(file), load_file(file)
     assert ours.keys() == theirs.keys()
