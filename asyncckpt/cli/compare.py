@@ -16,6 +16,7 @@ from asyncckpt.format import values
 from asyncckpt.format.dtypes import SAFETENSORS_NAME
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.omissions import unread_classes
 from asyncckpt.load.verify import Progress
 
 _Key = tuple[str, int]  # a tensor's name, and the rank that stored it apart
@@ -48,6 +49,12 @@ def compare(
         ones, others = (_comparable(*pair, chosen) for pair in (sides, sides[::-1]))
         states = [_compare_forms(name, *sides, result) for name in chosen]
         result.not_compared += _ranks_copies(first, second, is_selected)
+        unread = unread_classes(first) | unread_classes(second)
+        states += [
+            Difference(name, "unread", f"holds a pickled {cls}: not compared")
+            for name, cls in unread.items()
+            if name in chosen
+        ]
     else:
         ones, others = first.saved.tensors, second.saved.tensors
         is_resplit = stages.are_split_apart(first, second)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from asyncckpt.cli.metadata import plain_metadata, reader_notes
+from asyncckpt.cli.metadata import plain_metadata
 from asyncckpt.cli.options import (
     AsJson,
     Step,
@@ -18,6 +18,7 @@ from asyncckpt.cli.options import (
 )
 from asyncckpt.cli.output import Exit, print_json, progress_bar, say, tell
 from asyncckpt.load.choice import open_source
+from asyncckpt.load.sources.omissions import reader_notes, require_whole
 from asyncckpt.log import size_text
 from asyncckpt.save.copying.pipeline import copy_checkpoint
 from asyncckpt.save.copying.target import check_target
@@ -48,6 +49,9 @@ def copy(
     with reader.naming_damage():
         plain_metadata(reader.manifest)
         notes = reader_notes(reader)
+        listed = reader.manifest.components.items()
+        trained = [name for name, each in listed if each.kind in ("model", "optimizer")]
+        require_whole(reader, trained, "copy")
     check_target(run, reader, storage.location)
     done = copy_checkpoint(reader, run, progress_bar)
     manifest, path = reader.manifest, str(place / done.commit.folder.name)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from asyncckpt.cli.ls import summary
-from asyncckpt.cli.metadata import reader_notes, value_text
+from asyncckpt.cli.metadata import value_text
 from asyncckpt.cli.options import (
     AsJson,
     Only,
@@ -34,6 +34,7 @@ from asyncckpt.errors import UsageError, format_truncated
 from asyncckpt.format.manifest import Manifest, Saved
 from asyncckpt.format.pieces import TensorInfo, component_of
 from asyncckpt.load.choice import open_source
+from asyncckpt.load.sources.omissions import reader_notes
 from asyncckpt.log import size_text
 
 _FACTS = (Column(""), Column("", wraps=20))

@@ -6,14 +6,9 @@ import json
 import math
 from typing import Any
 
-from msgspec import UNSET
-
 from asyncckpt.errors import CheckpointError, DamagedCheckpointError
 from asyncckpt.format import values
 from asyncckpt.format.manifest import Manifest
-from asyncckpt.load.sources.base import CheckpointSource
-from asyncckpt.load.sources.foreign import ForeignSource
-from asyncckpt.load.sources.imported import Imported
 
 
 def plain_metadata(manifest: Manifest) -> dict[str, Any]:
@@ -26,13 +21,6 @@ def plain_metadata(manifest: Manifest) -> dict[str, Any]:
     if not isinstance(metadata, dict):
         raise DamagedCheckpointError("its metadata is malformed")
     return metadata
-
-
-def reader_notes(source: CheckpointSource) -> list[str]:
-    """Return what was noticed in reading another tool's files."""
-    saved = source.without_rng if isinstance(source, ForeignSource) else source.saved
-    raw = saved.index(0).imported if saved.manifest.is_imported else UNSET
-    return [] if raw is UNSET else list(values.parse(raw, Imported).notes)
 
 
 def value_text(value: Any, *, brief: bool = False) -> str:

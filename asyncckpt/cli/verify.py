@@ -34,6 +34,7 @@ from asyncckpt.errors import (
 )
 from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.omissions import reader_notes
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.sources.recognise import foreign_names
 from asyncckpt.load.verify import ValueCheck
@@ -135,7 +136,8 @@ def _check(save: _Save, label: str, *, is_one_of_many: bool) -> dict[str, Any]:
         with reader.naming_damage(), progress_bar(label) as progress:
             plain_metadata(manifest)
             values = ValueCheck(reader)
-            result["notes"] = verify_bytes(reader, progress, values)
+            result["notes"] = reader_notes(reader)
+            result["notes"] += verify_bytes(reader, progress, values)
     except DamagedCheckpointError as error:
         return result | {"state": "damaged", "problem": str(error)}
     except NewerFormatError as error:

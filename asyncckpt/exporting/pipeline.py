@@ -25,6 +25,7 @@ from asyncckpt.load.checkpoint import Checkpoint, reader_of
 from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.foreign import ForeignSource
+from asyncckpt.load.sources.omissions import reader_notes, require_whole
 from asyncckpt.load.verify import ByteCount, Progress, complete_crcs
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
@@ -96,20 +97,22 @@ def export_files(
     storage_options: Mapping[str, Any] | None,
     progress: Progress | None = None,
 ) -> tuple[dict[str, int], list[str]]:
-    """Export. Return each file's size by its path, and notes on what was unchecked."""
+    """Export. Return each file's size by its path, and notes on the source."""
     _require_bool(overwrite, "overwrite")
     storage = open_target(Location.parse(target), reader, storage_options)
     saved = reader.without_rng if isinstance(reader, ForeignSource) else reader.saved
     with reader.naming_damage():
         found = find_model(saved, model)
+        require_whole(reader, [model], "export")
         plan = plan_export(saved, found, options)
+        notes = reader_notes(reader, with_unread=False)
     old_files(storage, reader, plan, overwrite)
     if found.averaged:
         from asyncckpt.exporting.pairing import check_pairing  # It imports torch.
 
         check_pairing(reader, found)
     elements = Elements(reader)
-    notes = _write(reader, elements, plan, storage, overwrite, progress)
+    notes += _write(reader, elements, plan, storage, overwrite, progress)
     for warning in (*plan.warnings, *notes):
         logger.warning("%s", warning)
     if elements.overflowed:

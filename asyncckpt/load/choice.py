@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -189,6 +190,8 @@ def none_in(storage: Storage) -> CheckpointNotFoundError:
         f"{storage.location} holds no committed checkpoint. Give the path of a run, "
         "or of one step-... folder in it."
     )
+    if storage.location.is_local and not os.path.exists(storage.location.path):
+        text += " There is nothing at that path."
     for name in _our_runs(storage):
         text += f" Did you mean {storage.location / name}?"
     if storage.location.name.isdecimal():

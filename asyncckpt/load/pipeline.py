@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from msgspec import Struct
 
@@ -154,10 +155,13 @@ def load(context: LoadContext) -> Loaded | None:
                 name, saved_as, damage = picked
 
                 if not damage:
+                    unstepped = job.unstepped_optimizers()
+                    cleanup.callback(_clear_state, unstepped)
                     attempt = _Attempt(context, job, Folder(name, serial=0), commit)
                     checked, damage = _check(attempt, rendezvous, saved_as, cleanup)
                 if not damage:
                     assert checked
+                    unstepped.clear()
                     with context.partial_loads.overwriting(job, request.only):
                         return _apply(context, rendezvous, checked)  # 9 and 10.
 
@@ -293,6 +297,11 @@ def _fetch_files(
             "pass run_hooks=True."
         )
     return None
+
+
+def _clear_state(optimizers: list[Any]) -> None:
+    for optimizer in optimizers:
+        optimizer.state.clear()
 
 
 def _joined(votes: list[_Vote]) -> _Vote:

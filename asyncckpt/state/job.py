@@ -76,6 +76,12 @@ class Job:
             obj = inner
         return next((view for view in self.optimizers if view.inner is obj), None)
 
+    def unstepped_optimizers(self) -> list[Any]:
+        """Those inside objects, whose ``state_dict`` may take a dummy step."""
+        objects = (member.obj for member in self.objects if member.kind == "object")
+        held = (o for obj in objects for o in Held(obj, self.layout).optimizers)
+        return [each for each in held if getattr(each, "state", None) == {}]
+
     def note_launch(self) -> None:
         """Remember the hyperparameters that the program has set."""
         objects = (member.obj for member in self.objects)

@@ -104,6 +104,8 @@ class Fit:
     )  # stored, unused, and not left over
     # By a live weight's name, how it is made of the saved keys, where those differ.
     steps: dict[str, Step] = field(default_factory=dict)
+    places: dict[str, int] = field(default_factory=dict)  # of live keys, as saved
+    given: set[int] = field(default_factory=set)  # ids of optimizers saved by position
 
     def __post_init__(self) -> None:
         if (raw := self.saved.index(0).imported) is UNSET:

@@ -17,6 +17,7 @@ from asyncckpt.load.sources.imported import unread_in, weights_of
 from asyncckpt.load.sources.listing import ValuePacker
 from asyncckpt.load.sources.state_dicts import StateDict, unwrapped_key
 from asyncckpt.state.extras import Extras, read_extras
+from asyncckpt.state.launch import plain
 from asyncckpt.state.models import ModelView, digest_of_names
 from asyncckpt.state.restore.models import UNEXPECTED
 
@@ -41,9 +42,28 @@ def fit_model(fit: Fit, view: ModelView) -> None:
     _add_weights(fit, view, entries, omitted)
     packer = ValuePacker(fit.listing, name, ties=False)
     value = packer.node(_extra_state(fit, view, entries, extras))
-    fit.listing.add_value(
-        name, Component("model"), packer, value=value, weights=digest_of_names(view)
-    )
+    packed: dict[str, Any] = {"value": value, "weights": digest_of_names(view)}
+    if versions := _older_versions(fit, found, view):
+        packed["details"] = {"versions": versions}
+    fit.listing.add_value(name, Component("model"), packer, **packed)
+
+
+def _older_versions(fit: Fit, found: StateDict, view: ModelView) -> dict[str, Any]:
+    """Return the modules' versions at the save, unless they are as now or unknown."""
+    metadata = getattr(found.value, "_metadata", {})
+    saved = {
+        unwrapped_key(f"{prefix}.version".removeprefix(".")): entry["version"]
+        for prefix, entry in metadata.items()
+        if isinstance(entry, dict) and type(entry.get("version")) is int
+    }
+    if all(key.startswith("module.") for key in found.value):  # DDP's own is no use.
+        saved = {key: each for key, each in saved.items() if key.startswith("module.")}
+    keys = fit.live_keys(saved, keys_of(view))
+    live = {
+        custom.name: plain(custom.module._version) for custom in view.custom_modules
+    }
+    then = {n: saved[keys[f"{n}version"]] for n in live if f"{n}version" in keys}
+    return live | then if live | then != live else {}
 
 
 def keys_of(view: ModelView) -> set[str]:
@@ -57,7 +77,9 @@ def model_entries(
 ) -> dict[str, Any]:
     """Return the saved entries by this job's keys, converted as transformers would."""
     saved = weights_of(found)
-    entries = {live: saved[key] for live, key in fit.live_keys(saved, keys).items()}
+    own, places = fit.live_keys(saved, keys), {key: at for at, key in enumerate(saved)}
+    entries = {live: saved[key] for live, key in own.items()}
+    fit.places |= {live: places[key] for live, key in own.items()}
     tensors = {key: each for key, each in entries.items() if isinstance(each, Stored)}
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
     if view is None:

@@ -74,7 +74,11 @@ def _pace(fit: Fit, state: Any) -> int | None:
     manifest = fit.saved.manifest
     count = state.get("last_epoch") if isinstance(state, dict) else None
     paces = (1, manifest.world_size) if manifest.step else ()
-    return next((pace for pace in paces if count == pace * manifest.step), None)
+    # Where the step tells nothing, accelerate's default is the likeliest.
+    has_moved = manifest.world_size != len(fit.job.layout.ranks)
+    usual = has_moved and manifest.strategy.startswith("accelerate")
+    fitting = (pace for pace in paces if count == pace * manifest.step)
+    return next(fitting, manifest.world_size if usual else None)
 
 
 def _scaler(fit: Fit, member: Member) -> Any:

@@ -121,20 +121,27 @@ def _across_meshes(
     return joined
 
 
+def options_in(optimizer: OptimizerState) -> set[str]:
+    """Return its groups' options. DeepSpeed's elastic checkpoints have none."""
+    found = {str(option) for group in optimizer.groups for option in group.options}
+    return found - {"step", _DECOUPLED}
+
+
+def have_alike_options(ours: set[str], theirs: set[str]) -> bool:
+    return not (ours and theirs) or (ours ^ theirs).isdisjoint(_TELLING)
+
+
 def _is_alike(fit: Fit, view: OptimizerView, saved: OptimizerState) -> bool:
     """Tell by the keys of its state and options whether the class could be this one."""
-    theirs = {option for group in saved.groups for option in group.options}
-    ours = set(getattr(view.inner, "defaults", {}))
-    if theirs <= {"step", _DECOUPLED}:  # DeepSpeed's elastic checkpoints have none.
-        ours = set()
+    theirs, ours = options_in(saved), set(getattr(view.inner, "defaults", {}))
     states = [state for state in saved.state.values() if state]
     keys = {key for state in states for key in state if state[key] is not None}
     if family := view.family:
-        is_alike = all((o in theirs) == (o in ours) for o in _TELLING if ours) and (
+        is_alike = have_alike_options(ours, theirs) and (
             not states or _is_of(family, keys)
         )
     else:
-        is_alike = ours - {*_NOT_TELLING} <= theirs
+        is_alike = not theirs or ours - {*_NOT_TELLING} <= theirs
     if saved.groups and not is_alike:
         fit.refuse(
             view.name,
@@ -172,5 +179,5 @@ def _compare_decay(fit: Fit, view: OptimizerView, saved: OptimizerState) -> None
         then, now = ("Adam", "AdamW") if ours else ("AdamW", "Adam")
         fit.notes.append(
             f"The saved {view.name} decayed weights as {then} does, and this one does "
-            f"as {now}."
+            f"as {now}, which holds from here on."
         )

@@ -46,10 +46,12 @@ def pair_params(
             what = f"{name} updates several weights that were saved under one name"
             fit.refuse(name, "Ambiguous", what)
         return None if is_repeated else named
-    rules = fit.renames.rules
-    if any(a is not b and a.new and a.new == b.old for a in rules for b in rules):
+    if id(saved) in fit.given:
+        what = f"the state of {name}, of which there is only one for several"
+    elif len(fit.renames.rules) > 1 and not all(_is_in_order(fit, g) for g in groups):
         what = f"the state of {name}, as rename moves weights to each other's places"
     elif (paired := _by_position(fit, saved, params, groups)) is not None:
+        fit.given.add(id(saved))
         return paired
     else:
         theirs = [len(group.params) for group in saved.groups]
@@ -61,6 +63,13 @@ def pair_params(
         )
     fit.refuse(name, BY_POSITION, what)
     return None
+
+
+def _is_in_order(fit: Fit, group: list[LiveParam]) -> bool:
+    """Whether these weights were saved in this order, as far as that is known."""
+    found = ([fit.places[k] for k in param.keys if k in fit.places] for param in group)
+    places = [min(each) for each in found if each]
+    return places == sorted(places)
 
 
 def _by_name(

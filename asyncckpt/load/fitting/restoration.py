@@ -68,8 +68,14 @@ class ImportedRestoration(Restoration):
         for view in (view for view in context.job.models if view.name in self._names):
             if renew := hub.missing_buffers(view, context.notes):
                 context.preparations.append((view.name, lambda step=renew: step))  # type: ignore[misc]
-        unused = [f.name for f in fit.found if f.name not in claims.components]
-        self._note_losses([n for n in unused if n not in ("accelerator", "deepspeed")])
+        unused = (each for each in fit.found if each.name not in claims.components)
+        self._note_losses(
+            [
+                each.name  # A single number is in the metadata.
+                for each in unused
+                if each.kind != "counters" and getattr(each.value, "shape", True)
+            ]
+        )
 
     @cached_property
     def items(self) -> list[ReadItem]:
@@ -147,6 +153,11 @@ class ImportedRestoration(Restoration):
         self.is_full &= not unused
         if not any(each.kind == "optimizer" for each in fit.taken.values()):
             return  # This starts a run, and resumes none.
+        if not fit.saved.manifest.step:
+            self.notes.append(
+                "The checkpoint's step is 0, or else it records none. If the run had "
+                "begun, count on from where you know that it was."
+            )
         if fit.job.rng_name not in self._names:
             self.notes.append(
                 "The checkpoint has no RNG state, so random draws such as dropout "

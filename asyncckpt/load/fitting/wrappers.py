@@ -16,6 +16,7 @@ from asyncckpt.format.trees import Path
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.fitting.fit import Fit
 from asyncckpt.load.fitting.models import keys_of, model_entries
+from asyncckpt.load.fitting.optimizers import have_alike_options, options_in
 from asyncckpt.load.fitting.overlay import overlaid, unlike_scheduler
 from asyncckpt.load.fitting.params import BY_POSITION, LiveParam, pair_params
 from asyncckpt.load.sources.state_dicts import (
@@ -60,7 +61,12 @@ class Wrapper:
             )
             fit.refuse(name, MISSING, what)
             return None
-        fit.taken |= {f.name: f for f in fit.found if f.path == (name,)}
+        paths = [(name,)]
+        if own is _ABSENT and self._is_at_top(parts):
+            # The file is this object's state_dict, or one with its keys among others.
+            own = {key: fit.tree[key] for key in self._live if key in fit.tree}
+            paths = [(key,) for key in own]
+        fit.taken |= {f.name: f for f in fit.found if f.path in paths}
         kept: list[str] = []
         state = self._merged(self._live, own, (name,), filled, kept)
         if kept:
@@ -68,6 +74,11 @@ class Wrapper:
                 f"The checkpoint has no {format_truncated(kept)}, so that is unchanged."
             )
         return state
+
+    def _is_at_top(self, parts: list[StateDict]) -> bool:
+        saved = {(each.path, each.kind) for each in self._fit.found}
+        found = ((part.path[1:], part.kind) for part in parts if part.path[1:])
+        return isinstance(self._live, dict) and not saved.isdisjoint(found)
 
     def _is_held(self, part: StateDict) -> bool:
         """Whether it is a module's, and not some other dict of tensors."""
@@ -113,6 +124,15 @@ class Wrapper:
             )
             for key, each in ours.items()
             if not (part and key in part.value)
+        }
+        # These it gained as it ran. Any other stage's weights are not among them.
+        others = [f for f in self._fit.found if f.kind != "object"]
+        merged |= {
+            key: each
+            for key, each in theirs.items()
+            if key not in ours
+            and isinstance(live, dict)
+            and not any(_covers(found, (*path, key)) for found in others)
         }
         merged = value | {k: each for k, each in merged.items() if each is not _ABSENT}
         return list(merged.values()) if isinstance(live, list) else merged
@@ -191,6 +211,11 @@ class Wrapper:
             what = f"the optimizer in {name}. Put the optimizer itself in the mapping"
             fit.refuse(name, BY_POSITION, what)
             return None
+        ours, theirs = options_in(live), options_in(saved)
+        if not have_alike_options(ours, theirs):
+            what = format_truncated(sorted(ours ^ theirs))
+            fit.refuse(name, "Types differ", f"only one optimizer of {name} has {what}")
+            return None
         groups = [[self._param(live, p) for p in group.params] for group in live.groups]
         paired = pair_params(fit, name, saved, groups)
         if paired is None:
@@ -212,8 +237,8 @@ class Wrapper:
             options.append(group.options | first)
         for param, found_state in state.items():
             if param in live.state and live.state[param].keys() - found_state.keys():
-                ours, theirs = map(format_truncated, (live.state[param], found_state))
-                what = f"the optimizer in {name} keeps {ours}, the saved one {theirs}"
+                now, then = map(format_truncated, (live.state[param], found_state))
+                what = f"the optimizer in {name} keeps {now}, the saved one {then}"
                 fit.refuse(name, "Types differ", what)
                 return None
         tensors = (t for t in leaves(state) if isinstance(t, TensorRef))
@@ -245,6 +270,12 @@ class Wrapper:
             param in live.state or not live.state,
             self._fit.steps.get(f"{self._name}/{param}"),
         )
+
+
+def _covers(found: StateDict, path: Path) -> bool:
+    """Whether ``path`` leads to this state_dict, or is one of its entries."""
+    is_entry = found.path == path[:-1] and path[-1] in found.value
+    return is_entry or found.path[: len(path)] == path
 
 
 def _entries(node: Any) -> dict[Any, Any]:

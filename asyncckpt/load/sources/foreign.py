@@ -36,6 +36,7 @@ from asyncckpt.storage import NoSuchFile, ShortRead, Storage
 from asyncckpt.storage.catalog import Folder, damaged, rereading
 from asyncckpt.threads import in_parallel
 
+_MOST_EXPANDED_BYTES = 256 << 20
 # Begins the manifest's `folder`. The rest tells this save from another in its place.
 FOREIGN = "another tool's "
 
@@ -48,11 +49,11 @@ class ForeignSource:
         self._crcs = CrcCheck()
         self.index = cache(self._index)
         with _over_limits():
-            listed = ListedContents(contents)
+            listed = ListedContents(contents, self._number)
             metadata = values.encode_metadata(listed.metadata)
             self._imported = listed.imported()
         name, ranks = (storage.location / folder.name).name, contents.world_size
-        step = listed.step(name, self._number)
+        step = listed.step(name)
         if not (0 < ranks <= MAX_RANKS and 0 <= step <= MAX_INT):
             raise DamagedCheckpointError("its step or its number of ranks is invalid")
         listing = listed.listing
@@ -61,7 +62,9 @@ class ForeignSource:
         if self._rng:
             listing.components[self._rng_name] = Component("rng")
         tensors = listing.tensors
-        crcs = [t.blob.crc for t in self._refs.values() if isinstance(t, WholeTensor)]
+        stored = [t for t in listing.names if isinstance(t, WholeTensor)]
+        _check_expansion(stored)
+        crcs = [tensor.blob.crc for tensor in stored]
         seen = msgspec.json.encode([step, ranks, tensors, self._imported, crcs])
         self.manifest = Manifest(
             requires=[IMPORTED],
@@ -154,6 +157,15 @@ def naming_damage(storage: Storage, folder: Folder) -> Iterator[None]:
     except (NewerFormatError, UnsupportedStateError) as error:
         place = f"{storage.location / folder.name}: "
         raise type(error)(place + str(error).removeprefix(place)) from None
+
+
+def _check_expansion(tensors: Iterable[WholeTensor]) -> None:
+    """With a stride of 0, a few bytes can stand for any number."""
+    sizes = (prod(t.shape) * ITEMSIZE[t.dtype] - t.blob.size for t in tensors)
+    if sum(max(size, 0) for size in sizes) > _MOST_EXPANDED_BYTES:
+        raise DamagedCheckpointError(
+            f"its expanded tensors take over {_MOST_EXPANDED_BYTES >> 20} MiB"
+        )
 
 
 @contextmanager

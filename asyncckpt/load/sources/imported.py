@@ -58,7 +58,9 @@ class Imported(Struct):
 
 
 class ListedContents:
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, number_of: Callable[[Any], Any]) -> None:
+        """``number_of`` reads a tensor without dimensions, and leaves all else."""
+        self._number_of = number_of
         self.listing, self._contents = Listing(), contents
         self._state = _storable(contents.state)
         self._found = find_state_dicts(self._state, contents.kinds)
@@ -98,6 +100,11 @@ class ListedContents:
         """The reader's, and the plain values at the tree's top, such as an epoch."""
         listed = {key for each in self._found for key in each.path[:1] or each.value}
         plain = {key: value for key, value in self._state.items() if key not in listed}
+        plain |= {
+            each.name: self._number_of(each.value)
+            for each in self._found
+            if isinstance(each.value, TensorRef) and not each.value.shape
+        }
         metadata: dict[str, Any] = _storable(plain | self._contents.metadata, True)
         sizes = {
             key: len(msgspec.json.encode(values.encode({key: value}, "metadata")))
@@ -115,14 +122,14 @@ class ListedContents:
             )
         return metadata
 
-    def step(self, folder: str, number_of: Callable[[Any], Any]) -> int:
+    def step(self, folder: str) -> int:
         """The recorded step, else the one in the folder's name, else the updates."""
         if self._contents.step is not None:
             return self._contents.step
         holders = [each.value for each in self._found if each.name in _STEP_HOLDERS]
         for node in (self._state, *holders):
             for key in _STEP_KEYS if isinstance(node, dict) else ():
-                if (step := _count(number_of(node.get(key)))) is not None:
+                if (step := _count(self._number_of(node.get(key)))) is not None:
                     return step
         if match := _STEP_IN_NAME.fullmatch(folder):
             return int(match[1])
@@ -130,7 +137,7 @@ class ListedContents:
         # The first and the last weight, since either may be left out of some updates.
         counters = [state["step"] for state in states if "step" in state]
         ends = (*counters[:1], *counters[-1:])
-        return max((_count(number_of(each)) or 0 for each in ends), default=0)
+        return max((_count(self._number_of(each)) or 0 for each in ends), default=0)
 
     def _add_model(self, found: StateDict) -> None:
         extras: dict[str, dict[str, Any]] = {}
@@ -222,6 +229,8 @@ def _storable(value: Any, without_tensors: bool = False, path_length: int = 0) -
     if isinstance(value, dict):
         copy = value.copy()
         copy.clear()
+        if versions := getattr(value, "_metadata", None):  # of a model's modules
+            copy._metadata = _storable(versions, True)  # type: ignore[attr-defined]
         for key, entry in value.items():
             if len(str(key := _storable(key, True))) > _LONGEST_KEY:
                 raise DamagedCheckpointError(

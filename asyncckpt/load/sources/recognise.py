@@ -48,7 +48,8 @@ def open_file(storage: Storage, step: int | None = None) -> ForeignSource | None
     )
     if not (parent and is_file):
         return None
-    if location.name == MANIFEST or is_rank_file(location.name):
+    is_dcp = location.name.endswith((".distcp", ".metadata"))
+    if is_dcp or location.name == MANIFEST or is_rank_file(location.name):
         raise UsageError(f"{location} is one file of a checkpoint. Give its folder.")
     files = _files_at(storage.at(parent))
     if not files.has_file(location.name):

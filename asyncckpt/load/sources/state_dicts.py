@@ -235,6 +235,7 @@ def _weights_in(node: dict[Any, Any], path: Path) -> dict[str, Any]:
     }
     has_weight = any(t.shape and "float" in str(t.dtype) for t in tensors.values())
     is_model = any("." in key for key in tensors) or len(entries) == len(node)
+    entries = node if len(entries) == len(node) else entries  # with its `_metadata`
     return entries if has_weight and is_model else {}
 
 

@@ -110,7 +110,7 @@ class Restoration:
                 # These come first, since they may resize or withhold weights.
                 plan_composites(context, view, forms_by_rank(context, view))
                 plan_extras(context, view, extras)
-                if optimizers:
+                if optimizers and not context.saved.manifest.is_imported:
                     compare_trained(context, view)
         for name in dict.fromkeys(view.name for view in optimizers):
             plan_lazy_params(context, name)
