@@ -12,6 +12,7 @@ from asyncckpt.cli.options import (
     Step,
     StorageOptions,
     TargetStorageOptions,
+    is_foreign,
     open_storage,
     parse_options,
     path_of,
@@ -56,6 +57,11 @@ def copy(
     done = copy_checkpoint(reader, run, progress_bar)
     manifest, path = reader.manifest, str(place / done.commit.folder.name)
     notes += done.notes
+    if is_foreign(reader) and "trainer_state" in manifest.components:
+        notes.append(
+            "Only what a load restores is in the copy. Keep the folder's other files, "
+            "such as a tokenizer or what callbacks wrote."
+        )
     if as_json:
         print_json(
             {

@@ -27,9 +27,8 @@ class Side:
     def __init__(self, source: CheckpointSource) -> None:
         self.source, self.components = source, source.manifest.components
         self.tensors = dict(source.saved.tensors)
-        self._params: dict[
-            str, str
-        ] = {}  # an optimizer's weights, with their new names
+        # An optimizer's weights, with their new names.
+        self._params: dict[str, str] = {}
         with source.naming_damage():
             self.groups = {
                 name: [params for params, _ in self._groups(name, None)]

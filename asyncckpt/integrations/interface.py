@@ -21,6 +21,8 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format import values
 from asyncckpt.load.checkpoint import Checkpoint
+from asyncckpt.load.fitting.models import LEFT_OUT
+from asyncckpt.load.fitting.restoration import NO_POSITION
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource
@@ -33,6 +35,8 @@ from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import newest_first
 
 __all__ = [
+    "LEFT_OUT",
+    "NO_POSITION",
     "ExactMapping",
     "Handle",
     "Listing",

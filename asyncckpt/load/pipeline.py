@@ -97,9 +97,8 @@ class _Attempt:
     context: LoadContext
     job: Job
     folder: Folder
-    commit: (
-        Commit | ForeignSource | None
-    )  # on rank 0, which has read the manifest already
+    # On rank 0, which has opened it already.
+    commit: Commit | ForeignSource | None
     damage: str = ""
 
     @contextmanager

@@ -15,6 +15,7 @@ from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import Manifest, Saved, ShardFile, Stored, stored_pieces
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Move, Region, Shape, overlap
+from asyncckpt.format.shards import page_ceiling
 from asyncckpt.load.sources.files import Blob
 from asyncckpt.staging import host_memory
 
@@ -176,3 +177,29 @@ def _slice(move: Move, dim: int, start: int, stop: int) -> Move:
         stored_start=move.stored_start + start * move.stored_strides[dim],
         live_start=move.live_start + start * move.live_strides[dim],
     )
+
+
+def buffer_bytes(spans: Sequence[Span]) -> int:
+    return sum(page_ceiling(span.stop - span.start) for span in spans)
+
+
+def batches(spans: Sequence[Span], nbytes: int) -> Iterator[list[Span]]:
+    """Yield as many spans at a time as fit in a buffer of ``nbytes``."""
+    batch: list[Span] = []
+    room = nbytes
+    for span in spans:
+        size = buffer_bytes([span])
+        if size > room:
+            yield batch
+            batch, room = [], nbytes
+        batch.append(span)
+        room -= size
+    yield batch
+
+
+def in_buffer(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
+    """Yield each span with what to add to a file offset to get a buffer offset."""
+    at = 0
+    for span in spans:
+        yield span, at - span.start
+        at += buffer_bytes([span])

@@ -15,8 +15,7 @@ from asyncckpt.errors import CheckpointError, DamagedCheckpointError, HostMemory
 from asyncckpt.format.dtypes import ITEMSIZE, carrier, torch_dtype
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import whole
-from asyncckpt.format.shards import page_ceiling
-from asyncckpt.load.plan import Span, fit_window
+from asyncckpt.load.plan import Span, batches, buffer_bytes, fit_window, in_buffer
 from asyncckpt.load.sources.base import REQUEST_BYTES, CheckpointSource, requests
 from asyncckpt.log import size_text
 from asyncckpt.staging import host_memory, pinning
@@ -26,26 +25,9 @@ from asyncckpt.threads import in_parallel
 WINDOW_BYTES = 256 << 20  # of buffer, where not everything is held at once
 
 
-def buffer_bytes(spans: Sequence[Span]) -> int:
-    return sum(page_ceiling(span.stop - span.start) for span in spans)
-
-
 def window_bytes(spans: Sequence[Span]) -> int:
     largest = max((buffer_bytes([span]) for span in spans), default=0)
     return min(buffer_bytes(spans), max(WINDOW_BYTES, largest))
-
-
-def batches(spans: Sequence[Span], buffer: Buffer) -> Iterator[list[Span]]:
-    batch: list[Span] = []
-    room = buffer.nbytes
-    for span in spans:
-        size = buffer_bytes([span])
-        if size > room:
-            yield batch
-            batch, room = [], buffer.nbytes
-        batch.append(span)
-        room -= size
-    yield batch
 
 
 def fetch(
@@ -58,7 +40,7 @@ def fetch(
     buffer.views = None  # a save must write its headers again
     reads = [
         (number, span.file, start, buffer.bytes[shift + start : shift + stop])
-        for number, (span, shift) in enumerate(_placed(spans))
+        for number, (span, shift) in enumerate(in_buffer(spans))
         for start, stop in requests(reader, span.start, span.stop)
     ]
     left = Counter(number for number, *_ in reads)
@@ -87,7 +69,7 @@ def receive(reader: CheckpointSource, spans: Sequence[Span], buffer: Buffer) -> 
     They are new memory, whose page faults take as long as the read. Only this thread
     copies, since the CUDA stream and torch's modes belong to the thread.
     """
-    placed = list(_placed(spans))
+    placed = list(in_buffer(spans))
     with _awaiting_gpus() as gpus:
         fetch(
             reader, spans, buffer, lambda n: _fill(*placed[n], buffer, gpus, live=False)
@@ -97,7 +79,7 @@ def receive(reader: CheckpointSource, spans: Sequence[Span], buffer: Buffer) -> 
 def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
     """Copy what ``fetch`` read into the live items, or else into the other ones."""
     with _awaiting_gpus() as gpus:
-        for span, shift in _placed(spans):
+        for span, shift in in_buffer(spans):
             _fill(span, shift, buffer, gpus, live=live)
 
 
@@ -115,7 +97,7 @@ def read_whole(reader: CheckpointSource, tensors: Sequence[TensorInfo]) -> list[
     unfilled = sum(item.data.nbytes for item in items)
     spans, size = fit_window(spans, window_bytes(spans), manifest.block_bytes, unfilled)
     buffer = pool.allocate(size)
-    for batch in batches(spans, buffer):
+    for batch in batches(spans, buffer.nbytes):
         receive(reader, batch, buffer)
     return [item.data for item in items]
 
@@ -159,14 +141,6 @@ def _fill(
                 gpu.copy_(host, non_blocking=True)
         else:
             target.copy_(source)
-
-
-def _placed(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
-    """Yield each span with what to add to a file offset to get a buffer offset."""
-    at = 0
-    for span in spans:
-        yield span, at - span.start
-        at += buffer_bytes([span])
 
 
 def require_memory(nbytes: int, what: str, *, mapped: bool = False) -> None:
@@ -235,7 +209,7 @@ class StagedLoad:
 
     def read_and_check(self) -> None:
         """Read and check everything. Fill only the memory that nothing uses yet."""
-        for batch in batches(self._spans, self._buffer):
+        for batch in batches(self._spans, self._buffer.nbytes):
             receive(self._reader, batch, self._buffer)
 
     def copy_to_live_tensors(self) -> None:
@@ -243,7 +217,7 @@ class StagedLoad:
             fill(self._spans, self._buffer, live=True)
             return
         spans = [s for s in self._spans if any(copy.item.live for copy in s.copies)]
-        for batch in batches(spans, self._buffer):
+        for batch in batches(spans, self._buffer.nbytes):
             try:
                 fetch(self._reader, batch, self._buffer)
             except CheckpointError as error:

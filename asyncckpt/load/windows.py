@@ -16,8 +16,7 @@ import numpy as np
 from asyncckpt.format.dtypes import ITEMSIZE, WIDEST, torch_dtype
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Region, Shape
-from asyncckpt.format.shards import page_ceiling
-from asyncckpt.load.plan import Span, fit_window
+from asyncckpt.load.plan import Span, batches, buffer_bytes, fit_window, in_buffer
 from asyncckpt.load.sources.base import CheckpointSource, requests
 from asyncckpt.staging.buffers import pool
 from asyncckpt.threads import Task, in_parallel
@@ -129,12 +128,12 @@ class RegionReader:
         ]
         with source.naming_damage():
             spans = source.plan(items)
-            sizes = list(map(_bytes_of, spans))
+            sizes = [buffer_bytes([span]) for span in spans]
             size = min(sum(sizes), max([_BUFFER_BYTES, *sizes]))
             if size > len(self._ranges.bytes):
                 spans, size = fit_window(spans, size, block)
-            for batch in _batches(spans, size):
-                self._fetch(batch, self._ranges.take(size), out)
+            for batch in batches(spans, size):
+                self._fetch(list(in_buffer(batch)), self._ranges.take(size), out)
 
     def _fetch(
         self, batch: list[tuple[Span, int]], memory: memoryview, out: memoryview
@@ -207,23 +206,6 @@ def _view(
 ) -> np.ndarray[Shape, np.dtype[np.generic]]:
     dtype = f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}"
     return np.ndarray(size, dtype, memory, at, [n * itemsize for n in strides])
-
-
-def _bytes_of(span: Span) -> int:
-    return page_ceiling(span.stop - span.start)
-
-
-def _batches(spans: list[Span], size: int) -> Iterator[list[tuple[Span, int]]]:
-    """Fill a buffer with spans, each with what turns a file's offsets into its own."""
-    batch: list[tuple[Span, int]] = []
-    at = 0
-    for span in spans:
-        if at + _bytes_of(span) > size:
-            yield batch
-            batch, at = [], 0
-        batch.append((span, at - span.start))
-        at += _bytes_of(span)
-    yield batch
 
 
 def _without_gaps(tensor: TensorInfo, region: Region, block: int) -> list[Region]:

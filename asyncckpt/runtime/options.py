@@ -31,9 +31,8 @@ class Options:
     signals: tuple[Signals, ...]
     timeout: float
     arrival_timeout: float | None
-    take_files: Callable[[CheckpointSource], None] | None = (
-        None  # set by an integration
-    )
+    # Set by an integration.
+    take_files: Callable[[CheckpointSource], None] | None = None
 
     def __post_init__(self) -> None:
         check_group(self.process_group)

@@ -118,7 +118,7 @@ def test_notes_say_what_the_source_lacks(load):
     (note,) = load(saved.model.state_dict(), Job(1)).notes
     assert "has no optimizer, scheduler" in note
     rng, data = load(saved.state(), Job(1)).notes
-    assert "no RNG state" in rng
+    assert "No RNG state" in rng
     assert "no position" in data
     assert load(saved.state(), Job(1), only=["model"]).notes == ()
 

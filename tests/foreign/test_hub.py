@@ -11,7 +11,7 @@ from transformers import conversion_mapping
 from transformers import core_model_loading as ops
 from transformers.core_model_loading import WeightConverter
 
-from asyncckpt import MismatchError, UnsupportedStateError, export
+from asyncckpt import AsyncCheckpointer, MismatchError, UnsupportedStateError, export
 from tests.exporting.helpers import assert_same_files, logits, moe, scramble
 from tests.foreign.hub_models import (
     MODELS,
@@ -228,3 +228,16 @@ def test_diffusers_models_with_old_names_and_unsaved_buffers(tmp_path):
     assert_same(ours, dit)
     export(tmp_path / "dit", tmp_path / "out")
     assert_same(dit.from_pretrained(tmp_path / "out"), dit)
+
+
+def test_a_config_that_gives_the_weights_another_meaning_is_noted(tmp_path):
+    def llama(**settings):
+        sizes = {"hidden_size": 16, "intermediate_size": 8, "vocab_size": 8}
+        config = transformers.LlamaConfig(num_hidden_layers=1, **sizes, **settings)
+        return transformers.LlamaForCausalLM(config)
+
+    llama(num_attention_heads=2).save_pretrained(tmp_path / "hub")
+    checkpointer = AsyncCheckpointer({"model": llama(num_attention_heads=4)}, tmp_path)
+    assert (
+        "num_attention_heads=2, not 4" in checkpointer.load(tmp_path / "hub").notes[0]
+    )

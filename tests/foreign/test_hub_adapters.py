@@ -67,7 +67,7 @@ def test_a_base_model_and_then_its_adapter(base, name, tmp_path):
     if name in ("lora", "copies", "experts"):
         assert torch.equal(logits(ours), logits(base[1]))
     [note] = load(ours, tmp_path / "adapter")
-    assert "leaves out" in note
+    assert "such a file has no" in note
     assert_same(ours, theirs)
     assert torch.equal(logits(ours), logits(theirs))
 

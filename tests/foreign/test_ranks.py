@@ -37,8 +37,9 @@ def trained():
 def a_crc_is_checked_between_them(folder):
     model, sizes, read_into = fully_shard(wide(1)), [], Storage.read_into
     checkpointer = AsyncCheckpointer({"model": model}, folder / "run")
-    with pytest.raises(DamagedCheckpointError, match=r"flipped\.pt .* its CRC"):
-        checkpointer.load(folder / "flipped.pt")
+    for path in ("flipped.pt", "parent"):
+        with pytest.raises(DamagedCheckpointError, match=r"flipped\.pt .* its CRC"):
+            checkpointer.load(folder / path)
     assert torch.equal(model.weight.full_tensor(), wide(1).weight)
 
     def counted(storage, name, offset, out):
@@ -83,7 +84,9 @@ def test_three_ranks_read_a_third_each_and_miss_nothing(tmp_path):
     torch.save(wide(0).state_dict(), tmp_path / "wide.pt")
     data = bytearray((tmp_path / "wide.pt").read_bytes())
     data[6 * MIB] ^= 1
-    (tmp_path / "flipped.pt").write_bytes(data)
+    for folder in (tmp_path, tmp_path / "parent/step_1"):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "flipped.pt").write_bytes(data)
     model, optimizer = get_state_dict(*trained())
     torch.save({"model": model, "optim": optimizer}, tmp_path / "layers.pt")
     model["3.bias"] = torch.ones(3)

@@ -73,7 +73,7 @@ def test_an_unfinished_newest_one_is_not_passed_over(tmp_path):
 def test_two_series_have_no_newest(tmp_path):
     write(tmp_path / "epoch_1", 1)
     write(tmp_path / "step_500", 2)
-    with pytest.raises(UsageError, match="numbered in different ways"):
+    with pytest.raises(UsageError, match="named in different ways"):
         open_checkpoint(tmp_path)
 
 
@@ -83,7 +83,7 @@ def test_weights_beside_them_are_not_passed_over_in_silence(tmp_path, caplog):
     assert value_of(open_checkpoint(tmp_path)) == 5
     assert "also holds weights of its own" in caplog.text
     write(tmp_path / "last.pt", 6)
-    with pytest.raises(UsageError, match=r"holds last\.pt beside"):
+    with pytest.raises(UsageError, match=r"different ways \(last\.pt"):
         open_checkpoint(tmp_path)
 
 
@@ -122,3 +122,35 @@ def test_a_shard_of_ours_is_not_taken_for_a_file_of_weights(tmp_path):
         folder = checkpointer.save(1).result().path
     with pytest.raises(UsageError, match="Give its folder"):
         open_checkpoint(f"{folder}/rank-00000-000.safetensors")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["12345/log.txt"], ["epoch_1/a.png"], ["train.bin", "val.bin"], ["latest"],
+     ["a.pt", "b.pt"], ["step-1/rank-00000-000.safetensors"]],
+)  # fmt: skip
+def test_stray_files_are_no_checkpoint(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    with pytest.raises(CheckpointNotFoundError):
+        open_checkpoint(tmp_path)
+
+
+def test_a_loops_files_side_by_side_are_one_checkpoint(tmp_path):
+    optimizer = torch.optim.Adam((model := nn.Linear(1, 1)).parameters())
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    assert "optimizer/group_0/param_1/exp_avg" in open_checkpoint(tmp_path).names()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mp_rank_00_model_states.pt", "pytorch_model-00001-of-00002.bin", "__0_0.distcp"],
+)
+def test_one_file_of_several_is_not_taken_for_the_whole(tmp_path, name):
+    write(tmp_path / name, 1)
+    with pytest.raises(UsageError, match="Give its folder"):
+        open_checkpoint(tmp_path / name)

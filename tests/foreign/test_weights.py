@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save, save_file
 
 from asyncckpt import (
     CheckpointError,
+    CheckpointNotFoundError,
     DamagedCheckpointError,
     UnsupportedStateError,
     UsageError,
@@ -91,7 +92,9 @@ def test_of_several_files_it_takes_that_of_from_pretrained_or_asks(tmp_path):
     other = {"c": torch.ones(1)}
     write(tmp_path, "model.fp16.safetensors", other)
     write(tmp_path, "model.bf16.safetensors", other)
-    with pytest.raises(UsageError, match=r"model.bf16.safetensors, model.fp16"):
+    with pytest.raises(
+        CheckpointNotFoundError, match=r"model.bf16.safetensors, model.fp16"
+    ):
         open_checkpoint(tmp_path)
     write(tmp_path, "pytorch_model.bin", other)
     write(tmp_path, "model.safetensors")

@@ -23,6 +23,8 @@ from asyncckpt import (
     open_checkpoint,
 )
 from asyncckpt.integrations.interface import (
+    LEFT_OUT,
+    NO_POSITION,
     ExactMapping,
     Handle,
     Location,
@@ -45,7 +47,7 @@ from asyncckpt.integrations.transformers.progress import (
 
 _OURS, _PLAIN = "trainer", "trainer_state"  # what each calls the trainer's state
 # Trainer finds its own place in the data, and never saves an adapter's base model.
-_IDLE_NOTES = ("has no position for batches()", "Such a checkpoint leaves out")
+_IDLE_NOTES = (NO_POSITION, LEFT_OUT)
 
 
 @dataclass

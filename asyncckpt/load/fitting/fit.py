@@ -1,4 +1,4 @@
-"""What the parts of a fitting share: the saved state_dicts, and this rank's take."""
+"""What the parts of a fitting share: the saved state_dicts, and what is decided."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from asyncckpt.format.regions import Shape
 from asyncckpt.format.renames import Renames
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.fitting.matching import AmbiguousError, Matching
+from asyncckpt.load.sources.builder import ManifestBuilder
+from asyncckpt.load.sources.contents import SAVE_STATE
 from asyncckpt.load.sources.imported import Imported, unread_in
-from asyncckpt.load.sources.listing import Listing
 from asyncckpt.load.sources.state_dicts import (
     OptimizerState,
     StateDict,
@@ -36,7 +37,7 @@ _DDP_PREFIX = "module."
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(TensorRef):
+class StoredRef(TensorRef):
     """A tensor of the checkpoint. There is one object for each."""
 
     dtype: str
@@ -46,18 +47,18 @@ class Stored(TensorRef):
 
 
 @dataclass(frozen=True, eq=False)
-class Converted(TensorRef):
+class ConvertedRef(TensorRef):
     """A tensor that ``step`` puts together from several."""
 
     dtype: str
     shape: Shape
     used_as: str | None
     step: Step
-    sources: dict[str, Stored]
+    sources: dict[str, StoredRef]
 
 
 @dataclass(frozen=True, eq=False)
-class Count(TensorRef):
+class NumberRef(TensorRef):
     """A number that was saved as one, and is loaded as a tensor."""
 
     value: float
@@ -66,11 +67,13 @@ class Count(TensorRef):
     used_as: None = None
 
 
-def converted(step: Step, tensors: Mapping[str, Any]) -> Stored | Converted | None:
+def converted(
+    step: Step, tensors: Mapping[str, Any]
+) -> StoredRef | ConvertedRef | None:
     """Return what ``step`` makes of ``tensors``, or None if they do not fit it."""
     weights = list(weights_in(step))
     sources = {weight.name: tensors.get(weight.name) for weight in weights}
-    found = {key: each for key, each in sources.items() if isinstance(each, Stored)}
+    found = {key: each for key, each in sources.items() if isinstance(each, StoredRef)}
     if (
         len(found) < len(sources)
         or len({each.dtype for each in found.values()}) != 1
@@ -80,7 +83,7 @@ def converted(step: Step, tensors: Mapping[str, Any]) -> Stored | Converted | No
     first = found[weights[0].name]
     if isinstance(step, Weight):
         return first
-    return Converted(first.dtype, shape_of(step), first.used_as, step, found)
+    return ConvertedRef(first.dtype, shape_of(step), first.used_as, step, found)
 
 
 @dataclass
@@ -91,7 +94,7 @@ class Fit:
     saved: Saved
     renames: Renames
     asked: Collection[str]  # the live components that are to be loaded
-    listing: Listing = field(default_factory=Listing)
+    listing: ManifestBuilder = field(default_factory=ManifestBuilder)
     notes: list[str] = field(default_factory=list)
     misfits: defaultdict[str, list[str]] = field(
         default_factory=lambda: defaultdict(list)
@@ -99,9 +102,8 @@ class Fit:
     refused: set[str] = field(default_factory=set)  # components among the misfits
     withheld: set[str] = field(default_factory=set)  # live weights that stay unchanged
     taken: dict[str, StateDict] = field(default_factory=dict)  # by their names
-    accounted: set[str] = field(
-        default_factory=set
-    )  # stored, unused, and not left over
+    # The stored tensors that are passed over on purpose, and so are not reported.
+    accounted: set[str] = field(default_factory=set)
     # By a live weight's name, how it is made of the saved keys, where those differ.
     steps: dict[str, Step] = field(default_factory=dict)
     places: dict[str, int] = field(default_factory=dict)  # of live keys, as saved
@@ -111,7 +113,7 @@ class Fit:
         if (raw := self.saved.index(0).imported) is UNSET:
             raise DamagedCheckpointError("it lacks the state_dicts that were imported")
         imported = values.parse(raw, Imported)
-        stored = cache(lambda t: Stored(t.dtype, t.shape, t.used_as, t))
+        stored = cache(lambda t: StoredRef(t.dtype, t.shape, t.used_as, t))
         tensors = [self.saved.tensors.get(name) for name in imported.tensors]
         if None in tensors:
             raise DamagedCheckpointError("its values refer to a tensor that it lacks")
@@ -152,7 +154,8 @@ class Fit:
             is_wrapped = all(key.startswith(_DDP_PREFIX) for key in saved) and not any(
                 key.startswith(_DDP_PREFIX) for key in live
             )
-            return {key[is_wrapped * len(_DDP_PREFIX) :]: key for key in saved}
+            prefix = _DDP_PREFIX if is_wrapped else ""
+            return {key.removeprefix(prefix): key for key in saved}
         found: dict[str, str] = {}
         renamed = {key: self.renames.apply(key) for key in saved}
         for key, new in renamed.items():
@@ -162,6 +165,10 @@ class Fit:
                     "Map each to a name of its own."
                 )
         return {key: key for key, new in renamed.items() if not new} | found
+
+    @property
+    def is_save_state(self) -> bool:
+        return self.saved.manifest.strategy.startswith(SAVE_STATE)
 
     def export_of(self, found: StateDict) -> dict[str, Any]:
         """Return what the configs beside a model's weights say of it."""
@@ -182,7 +189,7 @@ class Fit:
 
     def _name_registered(self) -> None:
         """Name the objects that ``register_for_checkpointing`` has numbered."""
-        if not self.saved.manifest.strategy.startswith("accelerate"):
+        if not self.is_save_state:
             return
         by_name, kinds = {each.name: each for each in self.found}, self.job.kinds
         moved = {}
@@ -191,9 +198,8 @@ class Fit:
                 del self.tree[found.path[0]]
                 moved[name] = found
         for name, found in moved.items():
-            if (
-                name and name not in by_name
-            ):  # Else it was prepared too, and saved twice.
+            # One that was prepared too has been saved under its own name as well.
+            if name and name not in by_name:
                 found.name, found.path, found.kind = name, (name,), kinds[name]
                 by_name[name], self.tree[name] = found, found.value
         self.found = list(by_name.values())
@@ -211,7 +217,7 @@ class Fit:
 
 def stored_names(value: Any) -> Iterable[str]:
     for leaf in leaves(value):
-        if isinstance(leaf, Stored):
+        if isinstance(leaf, StoredRef):
             yield leaf.tensor.name
-        elif isinstance(leaf, Converted):
+        elif isinstance(leaf, ConvertedRef):
             yield from (each.tensor.name for each in leaf.sources.values())

@@ -17,6 +17,10 @@ from asyncckpt.state.models import ModelView
 _QUANTIZED = re.compile(
     r"(\.weight_(scale(_inv)?|packed)|\.qweight|\.absmax|\.SCB|_proj_(blocks|scales))$"
 )
+_MEANINGFUL = re.compile(
+    r"n(um_attention|um_key_value)?_heads?|rope_(theta|type)|hidden_act(ivation)?"
+    r"|activation_function|\w+_eps(ilon)?|num_experts_per_tok|sliding_window"
+)
 
 
 def convert_keys(
@@ -133,3 +137,24 @@ def adapter_misfits(view: ModelView, description: Mapping[str, Any]) -> list[str
     config = description.get("adapter", {}).get("config")
     models = hub_models(view) if isinstance(config, dict) else ()
     return [text for m in models for text in hub_adapters.changed_settings(m, config)]
+
+
+def changed_config(view: ModelView, description: Mapping[str, Any]) -> list[str]:
+    """List the settings that differ from a saved config's, and change no shape."""
+    saved, config = description.get("config"), getattr(view.root, "config", None)
+    if not (isinstance(saved, dict) and config and hasattr(config, "to_dict")):
+        return []
+    # transformers 5 has moved rope_theta into rope_parameters.
+    then, now = (
+        {
+            **each,
+            **(rope if isinstance(rope := each.get("rope_parameters"), dict) else {}),
+        }
+        for each in (saved, config.to_dict())
+    )
+    return [
+        f"{key}={then[key]!r}, not {now[key]!r}"
+        for key in then
+        if _MEANINGFUL.fullmatch(key) and None not in (then[key], now.get(key))
+        if then[key] != now[key]
+    ]

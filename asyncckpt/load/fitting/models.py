@@ -12,14 +12,16 @@ from asyncckpt.format.conversion import Weight, weights_in
 from asyncckpt.format.pieces import Component, Kind
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.fitting import hub
-from asyncckpt.load.fitting.fit import UNREADABLE, Fit, Stored, converted
+from asyncckpt.load.fitting.fit import UNREADABLE, Fit, StoredRef, converted
+from asyncckpt.load.sources.builder import ValuePacker
 from asyncckpt.load.sources.imported import unread_in, weights_of
-from asyncckpt.load.sources.listing import ValuePacker
 from asyncckpt.load.sources.state_dicts import StateDict, unwrapped_key
 from asyncckpt.state.extras import Extras, read_extras
 from asyncckpt.state.launch import plain
 from asyncckpt.state.models import ModelView, digest_of_names
 from asyncckpt.state.restore.models import UNEXPECTED
+
+LEFT_OUT = "By design, such a file has no"
 
 
 def fit_model(fit: Fit, view: ModelView) -> None:
@@ -80,14 +82,21 @@ def model_entries(
     own, places = fit.live_keys(saved, keys), {key: at for at, key in enumerate(saved)}
     entries = {live: saved[key] for live, key in own.items()}
     fit.places |= {live: places[key] for live, key in own.items()}
-    tensors = {key: each for key, each in entries.items() if isinstance(each, Stored)}
+    tensors = {
+        key: each for key, each in entries.items() if isinstance(each, StoredRef)
+    }
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
     if view is None:
         return entries
     export = fit.export_of(found)
     if changed := hub.adapter_misfits(view, export):
         fit.misfits["The adapter's settings differ"] += changed
-    # An obstacle means that the config lay beside weights of some other origin.
+    if changed := hub.changed_config(view, export):
+        fit.notes.append(
+            f"The checkpoint's config has {format_truncated(changed)}, so the same "
+            "weights compute something else here."
+        )
+    # Only where save_pretrained wrote the weights does the reader record just this.
     is_original = export.get("original") == {}
     if (steps := hub.convert_keys(view, shapes, is_original=is_original)) is None:
         return entries
@@ -128,7 +137,7 @@ def _add_weights(
                 unchanged.append(param.name)
     if unchanged:
         fit.notes.append(
-            f"Such a checkpoint leaves out {format_truncated(unchanged, 3)}, which "
+            f"{LEFT_OUT} {format_truncated(unchanged, 3)}, which "
             "keep the values that this program gave them."
         )
 

@@ -12,8 +12,8 @@ from asyncckpt.format.pieces import Component, Kind
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.fitting.fit import Fit
 from asyncckpt.load.fitting.overlay import overlaid, unlike_scheduler
-from asyncckpt.load.fitting.wrappers import Wrapper
-from asyncckpt.load.sources.listing import ValuePacker
+from asyncckpt.load.fitting.wrappers import ObjectFit
+from asyncckpt.load.sources.builder import ValuePacker
 from asyncckpt.state.launch import is_scheduler
 from asyncckpt.state.sources import Member
 
@@ -29,7 +29,7 @@ def fit_object(fit: Fit, member: Member) -> None:
         state = _scheduler(fit, member)
         pace = _pace(fit, state) or pace
     else:
-        wrapper = Wrapper(fit, member, _live_state(fit, obj))
+        wrapper = ObjectFit(fit, member, _live_state(fit, obj))
         state, kinds = wrapper.state(), wrapper.kinds
     if state is None or not fit.is_readable(name, state):
         return
@@ -54,7 +54,7 @@ def _scheduler(fit: Fit, member: Member) -> Any:
     name, live = member.name, _live_state(fit, member.obj)
     found = fit.choose(name, "scheduler", part=member.part)
     if found is None and member.kind == "object":  # such as one of timm's
-        return Wrapper(fit, member, live).state()
+        return ObjectFit(fit, member, live).state()
     if found is None:
         return None
     state = overlaid(live, found.value)
@@ -76,7 +76,7 @@ def _pace(fit: Fit, state: Any) -> int | None:
     paces = (1, manifest.world_size) if manifest.step else ()
     # Where the step tells nothing, accelerate's default is the likeliest.
     has_moved = manifest.world_size != len(fit.job.layout.ranks)
-    usual = has_moved and manifest.strategy.startswith("accelerate")
+    usual = has_moved and fit.is_save_state
     fitting = (pace for pace in paces if count == pace * manifest.step)
     return next(fitting, manifest.world_size if usual else None)
 

@@ -10,9 +10,9 @@ import msgspec
 from asyncckpt.errors import format_truncated
 from asyncckpt.format.pieces import Component, Kind
 from asyncckpt.format.values import TensorRef
-from asyncckpt.load.fitting.fit import Count, Fit
+from asyncckpt.load.fitting.fit import Fit, NumberRef
 from asyncckpt.load.fitting.params import LiveParam, SavedParam, pair_params
-from asyncckpt.load.sources.listing import ValuePacker
+from asyncckpt.load.sources.builder import ValuePacker
 from asyncckpt.load.sources.state_dicts import OptimizerState
 from asyncckpt.state.restore.groups import KERNEL_OPTIONS
 from asyncckpt.strategies.layout import Param
@@ -161,9 +161,9 @@ def _is_of(family: Family, keys: Collection[str]) -> bool:
 def _add_state(fit: Fit, name: str, paired: dict[str, SavedParam]) -> None:
     for param, saved in paired.items():
         for key, value in saved.state.items():
-            tensor: Any = Count(value) if type(value) in (int, float) else value
+            tensor: Any = NumberRef(value) if type(value) in (int, float) else value
             if type(value) is int and 0 <= value < 1 << 63:
-                tensor = Count(value, "int64")
+                tensor = NumberRef(value, "int64")
             if isinstance(tensor, TensorRef):
                 kind: Kind = "moment" if tensor.shape else "counter"
                 fit.listing.add_tensor(

@@ -32,7 +32,7 @@ def overlaid(live: Any, saved: Any) -> Any:
 
 
 def unlike_scheduler(live: Any, saved: Any) -> list[str]:
-    """Return the settings that only one has. A scheduler would take any in silence."""
+    """Return the settings that only one has. ``load_state_dict`` checks none."""
     if not (isinstance(live, dict) and isinstance(saved, dict)):
         return []
     keys = map(str, live.keys() ^ saved.keys())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from asyncckpt.format.conversion import Step, weights_in
 from asyncckpt.format.regions import Shape
-from asyncckpt.load.fitting.fit import Fit, Stored, converted
+from asyncckpt.load.fitting.fit import Fit, StoredRef, converted
 from asyncckpt.load.sources.state_dicts import OptimizerState
 
 BY_POSITION = "Saved by position, which has another meaning here"
@@ -97,7 +97,7 @@ def _joined(step: Step, named: dict[str, SavedParam]) -> SavedParam | None:
         return None
     for entry, value in first.state.items():
         state[entry] = value
-        if isinstance(value, Stored) and value.shape:
+        if isinstance(value, StoredRef) and value.shape:
             moments = {key: named[key].state[entry] for key in keys}
             if (moment := converted(step, moments)) is None:
                 return None

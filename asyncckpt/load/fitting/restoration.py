@@ -7,7 +7,7 @@ other. What no rank takes is found from their claims on the stored tensors.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 
 from msgspec.structs import replace
@@ -17,7 +17,13 @@ from asyncckpt.format.manifest import Index, Saved
 from asyncckpt.format.pieces import Component, ReadItem
 from asyncckpt.format.renames import Renames
 from asyncckpt.load.fitting import hub
-from asyncckpt.load.fitting.fit import Converted, Count, Fit, Stored, stored_names
+from asyncckpt.load.fitting.fit import (
+    ConvertedRef,
+    Fit,
+    NumberRef,
+    StoredRef,
+    stored_names,
+)
 from asyncckpt.load.fitting.models import fit_model
 from asyncckpt.load.fitting.objects import fit_object
 from asyncckpt.load.fitting.optimizers import fit_optimizer
@@ -25,8 +31,14 @@ from asyncckpt.load.fitting.steps import read_items
 from asyncckpt.load.sources.imported import weights_of
 from asyncckpt.state.job import Job
 from asyncckpt.state.restore import Restoration
+from asyncckpt.state.restore.context import Step
 from asyncckpt.state.restore.models import UNEXPECTED
 from asyncckpt.state.restore.stored import Claims
+
+NO_POSITION = (
+    "Another tool's checkpoint has no position for batches(), which starts at its "
+    "first epoch. docs/migration.md shows how to go on from the right sample."
+)
 
 
 class ImportedRestoration(Restoration):
@@ -67,7 +79,7 @@ class ImportedRestoration(Restoration):
         super().plan(self._own_claims)
         for view in (view for view in context.job.models if view.name in self._names):
             if renew := hub.missing_buffers(view, context.notes):
-                context.preparations.append((view.name, lambda step=renew: step))  # type: ignore[misc]
+                context.preparations.append((view.name, _prepared(renew)))
         unused = (each for each in fit.found if each.name not in claims.components)
         self._note_losses(
             [
@@ -83,13 +95,13 @@ class ImportedRestoration(Restoration):
         found = []
         for item in self._context.items:
             source = self._fit.listing.refs[item.tensor.name]
-            if isinstance(source, Stored):
+            if isinstance(source, StoredRef):
                 found.append(replace(item, tensor=source.tensor))
-            elif isinstance(source, Converted):
+            elif isinstance(source, ConvertedRef):
                 tensors = {key: each.tensor for key, each in source.sources.items()}
                 found += read_items(source.step, tensors, item)
             else:
-                assert isinstance(source, Count)
+                assert isinstance(source, NumberRef)
                 assert not item.live
                 item.data.fill_(source.value)
         return found
@@ -128,7 +140,7 @@ class ImportedRestoration(Restoration):
                     f"the state of {found.name} for {param}"
                     for param, state in fit.optimizer(found).state.items()
                     if any(
-                        isinstance(each, Stored)
+                        isinstance(each, StoredRef)
                         and each.shape
                         and each.tensor.name in left
                         for each in state.values()
@@ -152,7 +164,7 @@ class ImportedRestoration(Restoration):
             )
         self.is_full &= not unused
         if not any(each.kind == "optimizer" for each in fit.taken.values()):
-            return  # This starts a run, and resumes none.
+            return  # Weights alone begin a new run, which needs none of the rest.
         if not fit.saved.manifest.step:
             self.notes.append(
                 "The checkpoint's step is 0, or else it records none. If the run had "
@@ -160,15 +172,15 @@ class ImportedRestoration(Restoration):
             )
         if fit.job.rng_name not in self._names:
             self.notes.append(
-                "The checkpoint has no RNG state, so random draws such as dropout "
+                "No RNG state was restored, so random draws such as dropout "
                 "differ from the saved run's."
             )
         if not fit.job.positions.has_loader:  # or the program has gone there itself
-            self.notes.append(
-                "Another tool's checkpoint has no position for batches(), which starts "
-                "at its first epoch. docs/migration.md shows how to go on from the "
-                "right sample."
-            )
+            self.notes.append(NO_POSITION)
+
+
+def _prepared(step: Step) -> Callable[[], Step]:
+    return lambda: step
 
 
 def _as_ours(fit: Fit) -> Saved:

@@ -38,7 +38,7 @@ from asyncckpt.strategies.layout import Layout
 _ABSENT = object()
 
 
-class Wrapper:
+class ObjectFit:
     def __init__(self, fit: Fit, member: Member, live: Any) -> None:
         self._fit, self._member, self._name, self._live = fit, member, member.name, live
         self._held = Held(member.obj, fit.job.layout)

@@ -23,7 +23,7 @@ from asyncckpt.load.sources import zips
 from asyncckpt.load.sources.contents import WholeTensor
 from asyncckpt.load.sources.files import Blob, read_blobs
 from asyncckpt.load.sources.unpickle import CutPickleError, unpickle, unpickle_at
-from asyncckpt.load.sources.zips import Member, Ranges, Reading
+from asyncckpt.load.sources.zips import Ranges, Reading, ZipMember
 from asyncckpt.storage import Storage
 
 # This much of each end holds all but the elements of an archive of one tensor.
@@ -180,7 +180,7 @@ def _read_zip(ranges: Ranges, tail: bytes, known: _Known) -> Reading[Any]:
     ]
     yield from ranges.fetch((m.at, m.size) for m in wanted)
 
-    def checked(member: Member) -> bytes | None:
+    def checked(member: ZipMember) -> bytes | None:
         data = ranges.get(member.at, member.size)
         if data is not None and has_crcs:
             zips.check_crc(ranges, member, data)

@@ -17,6 +17,9 @@ from asyncckpt.load.sources.files import Blob
 if TYPE_CHECKING:
     from asyncckpt.load.sources.archives import Archive
 
+# Begins `Contents.tool`, which a copy keeps. A load goes by it.
+SAVE_STATE = "accelerate's save_state"
+
 
 class Part(NamedTuple):
     """A ``region`` of a tensor. ``locate`` is called once ``archive`` has been opened.

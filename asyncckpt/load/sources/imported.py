@@ -24,9 +24,9 @@ from asyncckpt.format import values
 from asyncckpt.format.limits import MAX_METADATA_BYTES
 from asyncckpt.format.pieces import Component, Kind
 from asyncckpt.format.values import TensorRef
+from asyncckpt.load.sources.builder import ManifestBuilder, ValuePacker
 from asyncckpt.load.sources.contents import Contents, WholeTensor
 from asyncckpt.load.sources.files import Blob
-from asyncckpt.load.sources.listing import Listing, ValuePacker
 from asyncckpt.load.sources.state_dicts import (
     OptimizerState,
     StateDict,
@@ -61,7 +61,7 @@ class ListedContents:
     def __init__(self, contents: Contents, number_of: Callable[[Any], Any]) -> None:
         """``number_of`` reads a tensor without dimensions, and leaves all else."""
         self._number_of = number_of
-        self.listing, self._contents = Listing(), contents
+        self.listing, self._contents = ManifestBuilder(), contents
         self._state = _storable(contents.state)
         self._found = find_state_dicts(self._state, contents.kinds)
         self._notes = list(contents.notes)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from asyncckpt.errors import (
     CheckpointNotFoundError,
@@ -22,20 +24,21 @@ from asyncckpt.log import logger
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Folder
 
-_TRAINING_TOOLS = (
-    accelerate,
-    deepspeed,
-    dcp,
-)  # The first may hold the others' folders.
+# The first may hold folders of the others.
+_TRAINING_TOOLS = (accelerate, deepspeed, dcp)
 _NUMBERED = re.compile(
     r"((?:checkpoint|ckpt|step|global_step|iter|epoch)[-_]?|)([0-9]{1,18})"
     r"(?:\.(?:pt|pth|ckpt|bin|safetensors))?"
 )
 _FILE = re.compile(r".+\.(safetensors|index\.json|bin|pt|pth|ckpt|tar)", re.DOTALL)
 _LAST = re.compile(r"(\w+[-_])?(last|latest|final)([-_]\w+)?\.(pt|pth|ckpt)")
+_ONE_OF_MANY = re.compile(
+    r".*(\.distcp|\.metadata|(model|optim)_states\.pt|-[0-9]{5}-of-(?!00001)[0-9]{5}\.\w+)"
+)
 _LATEST = ("latest", "latest_universal")  # DeepSpeed names its newest tag in these
 _PARENTS = ("checkpoints", "checkpoint")  # as accelerate and torchtitan call them
 _DEEPEST = 3
+_PROBED = 3  # If none of a series' newest is a checkpoint, it is of samples or logs.
 
 
 def open_file(storage: Storage, step: int | None = None) -> ForeignSource | None:
@@ -48,8 +51,8 @@ def open_file(storage: Storage, step: int | None = None) -> ForeignSource | None
     )
     if not (parent and is_file):
         return None
-    is_dcp = location.name.endswith((".distcp", ".metadata"))
-    if is_dcp or location.name == MANIFEST or is_rank_file(location.name):
+    name = location.name
+    if name == MANIFEST or is_rank_file(name) or _ONE_OF_MANY.fullmatch(name):
         raise UsageError(f"{location} is one file of a checkpoint. Give its folder.")
     files = _files_at(storage.at(parent))
     if not files.has_file(location.name):
@@ -91,72 +94,91 @@ def _files_at(storage: Storage) -> Files:
 
 
 def _search(files: Files, step: int | None, depth: int) -> ForeignSource | None:
-    for tool in _TRAINING_TOOLS:
-        if tool.recognises(files):
-            return _open(files.storage, files.folder, lambda: tool.read(files))  # noqa: B023
+    place = files.storage.location / files.folder
+    if any(map(is_rank_file, files.entries)):
+        raise CheckpointNotFoundError(
+            f"{place} has no {MANIFEST}: that save never committed, or a copy of it "
+            "was cut short."
+        )
+    if tool := next((t for t in _TRAINING_TOOLS if t.recognises(files)), None):
+        return _open(files.storage, files.folder, partial(tool.read, files))
+    has_weights = weights.recognises(files)
+    # Beside a model in the Hub's cache, any checkpoints are leftovers.
+    is_parent = depth < _DEEPEST and not (
+        has_weights and hub_cache.split_snapshot(place)
+    )
     with naming_damage(files.storage, Folder(files.folder, 0)):
-        name = _chosen(files, step) if depth < _DEEPEST else None
-        if name and weights.recognises(files) and not files.has_file(name):
-            if hub_cache.split_snapshot(files.storage.location / files.folder):
-                name = None  # The folders in a model's repository are leftovers.
-            else:
-                _warn_of_own_weights(files, name)
-        inner = files.inside(name) if name and not files.has_file(name) else None
-    if inner and (found := _search(inner, step, depth + 1)):
+        name = _chosen(files, step) if is_parent else None
+        if name and files.has_file(name):
+            return _child(files, name)
+        if name:
+            files.inside(name)  # which refuses a link
+    # Every rank must name its files alike, so they are named from its own folder on.
+    if name and (
+        found := _search(_files_at(files.storage.at(place / name)), step, depth + 1)
+    ):
+        if has_weights:
+            logger.warning(
+                "%s also holds weights of its own, which are passed over for the "
+                "checkpoint in %s. For those, pass the path of their file or index.",
+                place,
+                printable(name),
+            )
         return found
-    if inner and name not in _PARENTS:
+    if name and name not in _PARENTS:
         # Going on from an older one unasked would lose work in silence.
         raise DamagedCheckpointError(
-            f"{inner.storage.location / inner.folder} should be the newest checkpoint, "
-            "but holds none that can be loaded. Pass the path of an earlier one."
+            f"{place / name} should be the newest checkpoint, but holds none that can "
+            "be loaded. Pass the path of an earlier one."
         )
-    if name and not inner:
-        return _child(files, name)
-    if weights.recognises(files):
-        return _open(files.storage, files.folder, lambda: weights.read(files))
+    if has_weights:
+        return _open(files.storage, files.folder, partial(weights.read, files))
     return None
-
-
-def _warn_of_own_weights(files: Files, chosen: str) -> None:
-    logger.warning(
-        "%s also holds weights of its own, which are passed over for the checkpoint in "
-        "%s. For those, pass the path of their file or index.",
-        files.storage.location / files.folder,
-        printable(chosen),
-    )
 
 
 def _chosen(files: Files, step: int | None) -> str | None:
     """Return the child that holds the checkpoint that is asked for, if any."""
     numbered = _numbered(files)
     if step is None and (latest := next(filter(files.has_file, _LATEST), None)):
-        return files.read(latest, 4096).decode(errors="replace").strip()
+        tag = files.read(latest, 4096).decode(errors="replace").strip()
+        if numbered or files.has_folder(tag):
+            return tag
     if not numbered:
         return next(filter(files.has_folder, _PARENTS), None)
-    series = {stem for stem, _ in numbered.values()}
-    if len(series) > 1:
+    last = [name for name in files.entries if step is None and _LAST.fullmatch(name)]
+    if last or len({stem for stem, _ in numbered.values()}) > 1:
         raise UsageError(
             f"{files.storage.location / files.folder} holds checkpoints that are "
-            f"numbered in different ways ({format_truncated(numbered, 6)}), so it is "
-            "unknown which is the newest. Pass the path of one."
-        )
-    if step is None and (last := [n for n in files.entries if _LAST.fullmatch(n)]):
-        raise UsageError(
-            f"{files.storage.location / files.folder} holds {last[0]} beside numbered "
-            "checkpoints, so it is unknown which is the newest. Pass the path of one."
+            f"named in different ways ({format_truncated([*last, *numbered], 6)}), so "
+            "it is unknown which is the newest. Pass the path of one."
         )
     return max(numbered, key=lambda name: (numbered[name][1] == step, numbered[name]))
 
 
 def _numbered(files: Files) -> dict[str, tuple[str, int]]:
-    found = {}
+    """Return the stem and the number of each child in a series of checkpoints."""
+    series: dict[str, dict[str, tuple[str, int]]] = defaultdict(dict)
     for name, entry in files.entries.items():
         match = _NUMBERED.fullmatch(name)
         if match and entry.is_folder != ("." in name):
-            found[name] = match[1], int(match[2])
-    # A bare number may be anything, such as a job's id.
-    named = {name: each for name, each in found.items() if each[0]}
-    return named or ({} if weights.recognises(files) else found)
+            series[match[1]][name] = match[1], int(match[2])
+    if weights.recognises(files) or len(series) > 1:
+        series.pop("", None)  # A bare number may be anything, such as a job's id.
+    found: dict[str, tuple[str, int]] = {}
+    for members in series.values():
+        newest = sorted(members, key=members.__getitem__)[-_PROBED:]
+        if any(_may_be_checkpoint(files, name) for name in reversed(newest)):
+            found |= members
+    return found
+
+
+def _may_be_checkpoint(files: Files, name: str) -> bool:
+    if files.has_file(name) or files.entries[name].is_link:
+        return True
+    inner = files.inside(name)
+    tools = (*_TRAINING_TOOLS, weights)
+    is_tag = any(map(inner.has_file, _LATEST))
+    return is_tag or any(tool.recognises(inner) for tool in tools)
 
 
 def _child(files: Files, name: str) -> ForeignSource:

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from asyncckpt.errors import (
+    CheckpointNotFoundError,
     DamagedCheckpointError,
     UnsupportedStateError,
     UsageError,
@@ -33,7 +34,8 @@ _STANDARD = re.compile(
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5,}(\.\w+)?\.(safetensors|bin)")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
-_NO_WEIGHTS = re.compile(r"training_args\.bin|openvino_.*")
+# What a loop of one's own saves beside the weights.
+_COMPANION = re.compile(r"(optimizer|scheduler|scaler)\.(pt|pth|bin)")
 _PIPELINE = "model_index.json"
 _LFS_POINTER, _LFS_BYTES = b"version https://git-lfs", 1024
 
@@ -53,11 +55,15 @@ def read(files: Files) -> Contents:
             f"{files.name} is a diffusers pipeline. Pass the folder of one of its "
             f"models: {format_truncated(parts)}."
         )
-    if contents := read_model(files):
-        return contents
-    if not (names := _candidates(files)):
-        raise _without_index(files, _shards(files)[0])
-    return read_file(files, _only(files, names))
+    if not (contents := read_model(files)):
+        if not (names := _candidates(files)):
+            raise _without_index(files, _shards(files)[0])
+        contents = read_file(files, _only(files, names))
+    for match in filter(None, map(_COMPANION.fullmatch, sorted(files.entries))):
+        if match[1] not in contents.state:
+            contents.state[match[1]] = _value(files, match[0])
+            contents.kinds[match[1]] = match[1]
+    return contents
 
 
 def read_model(files: Files) -> Contents | None:
@@ -105,7 +111,9 @@ def _candidates(files: Files) -> list[str]:
         for name in sorted(files.entries)
         if (name.endswith(_SUFFIXES) or _INDEX.fullmatch(name))
         and files.has_file(name)
-        and not (_SHARD.fullmatch(name) or _NO_WEIGHTS.fullmatch(name))
+        and not (_SHARD.fullmatch(name) or _COMPANION.fullmatch(name))
+        # Other .bin files are tokens, settings or another runtime's.
+        and (_STANDARD.fullmatch(name) or not name.endswith(".bin"))
         and not name.startswith(".")
     ]
 
@@ -142,7 +150,7 @@ def _find(files: Files, stems: Sequence[str]) -> str | None:
 
 def _only(files: Files, names: list[str]) -> str:
     if len(names) > 1:
-        raise UsageError(
+        raise CheckpointNotFoundError(
             f"{files.name} holds several files of weights: {format_truncated(names)}. "
             "Pass the path of one."
         )

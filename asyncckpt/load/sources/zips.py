@@ -35,7 +35,7 @@ _MOST_EXTRA_BYTES = 32 + _ALIGNMENT  # zip64's field, and the padding
 _MAX_MEMBERS = 1 << 20
 
 
-class Member(Struct, gc=False):
+class ZipMember(Struct, gc=False):
     name: bytes
     header: int  # where its local header starts
     size: int
@@ -81,7 +81,7 @@ class Ranges:
         return DamagedCheckpointError(f"{self.what} {problem}")
 
 
-def read_members(ranges: Ranges, tail: bytes) -> Reading[dict[bytes, Member]]:
+def read_members(ranges: Ranges, tail: bytes) -> Reading[dict[bytes, ZipMember]]:
     """Return the members by name, in the file's order. Each one's place is known."""
     count, size, at = _find_directory(ranges, tail)
     (directory,) = yield from ranges.fetch([(at, size)])
@@ -116,7 +116,7 @@ def read_members(ranges: Ranges, tail: bytes) -> Reading[dict[bytes, Member]]:
     return by_name
 
 
-def check_crc(ranges: Ranges, member: Member, data: bytes) -> None:
+def check_crc(ranges: Ranges, member: ZipMember, data: bytes) -> None:
     if crc32(data) != member.crc:
         raise _damage(ranges, member, "does not match its CRC")
 
@@ -150,7 +150,7 @@ def _find_directory(ranges: Ranges, tail: bytes) -> tuple[int, int, int]:
 _MISPLACED = "has lost or gained bytes: its zip directory is not where it should be"
 
 
-def _parse_directory(ranges: Ranges, directory: bytes, count: int) -> list[Member]:
+def _parse_directory(ranges: Ranges, directory: bytes, count: int) -> list[ZipMember]:
     members, at = [], 0
     try:
         for _ in range(count):
@@ -171,7 +171,7 @@ def _parse_directory(ranges: Ranges, directory: bytes, count: int) -> list[Membe
                 raise _compressed(ranges, name, directory)
             if stored != size:
                 break
-            members.append(Member(name, header, size, crc, flags))
+            members.append(ZipMember(name, header, size, crc, flags))
     except struct.error:
         pass
     if len(members) != count or at != len(directory):
@@ -189,13 +189,13 @@ def _widen(extra: bytes, numbers: list[int]) -> list[int]:
     return [next(found) if number == _IN_EXTRA else number for number in numbers]
 
 
-def _is_torchs(ranges: Ranges, first: Member) -> bool:
+def _is_torchs(ranges: Ranges, first: ZipMember) -> bool:
     """Whether the first header has the field "FB", with which torch's writer pads."""
     header = ranges.get(first.header, _HEADER.size + len(first.name) + 2)
     return header is not None and header.endswith(first.name + b"FB")
 
 
-def _aligned_place(member: Member) -> int:
+def _aligned_place(member: ZipMember) -> int:
     """Find a member's bytes without its header, which would cost a request each.
 
     torch aligns them, and leaves only a descriptor of 16 or 24 bytes before the next.
@@ -228,7 +228,7 @@ def torchscript(ranges: Ranges) -> Exception:
     )
 
 
-def _damage(ranges: Ranges, member: Member, problem: str) -> DamagedCheckpointError:
+def _damage(ranges: Ranges, member: ZipMember, problem: str) -> DamagedCheckpointError:
     return ranges.damage(f"has a member, {_shown(member.name)}, that {problem}")
 
 

@@ -47,10 +47,10 @@ from asyncckpt.storage.for_save import SaveStorage, writer_of
 _CLEAN_UP_SECONDS = 10.0  # The store may be the very thing that failed.
 
 # Begins a stage of the work, given its name.
-Stages = Callable[[str], AbstractContextManager[Progress | None]]
+ProgressBars = Callable[[str], AbstractContextManager[Progress | None]]
 
 
-class Original(Protocol):
+class Copyable(Protocol):
     """What is copied."""
 
     notes: list[str]  # on what could not be checked
@@ -77,7 +77,9 @@ class Copied:
     notes: list[str] = field(default_factory=list)
 
 
-def copy_checkpoint(source: CheckpointSource, run: Storage, stages: Stages) -> Copied:
+def copy_checkpoint(
+    source: CheckpointSource, run: Storage, stages: ProgressBars
+) -> Copied:
     step = source.manifest.step
     original = OurFiles(source) if isinstance(source, Reader) else ImportedFiles(source)
 
@@ -123,7 +125,11 @@ def copy_checkpoint(source: CheckpointSource, run: Storage, stages: Stages) -> C
 
 
 def _find_earlier(
-    original: Original, step: int, run: Storage, folders: list[Folder], stages: Stages
+    original: Copyable,
+    step: int,
+    run: Storage,
+    folders: list[Folder],
+    stages: ProgressBars,
 ) -> tuple[str, Copied | None]:
     fingerprint = original.fingerprint()
     for number in count():

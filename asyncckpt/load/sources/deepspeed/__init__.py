@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from asyncckpt.load.sources.contents import Contents
-from asyncckpt.load.sources.deepspeed.listing import Listing, recognises
+from asyncckpt.load.sources.deepspeed.listing import TagFiles, recognises
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile, open_stages
 from asyncckpt.load.sources.deepspeed.partitioned import read_partitioned
 from asyncckpt.load.sources.deepspeed.replicated import read_replicated
@@ -17,7 +17,7 @@ __all__ = ["read", "recognises"]
 
 
 def read(files: Files) -> Contents:
-    listing = Listing(files)
+    listing = TagFiles(files)
     stages = open_stages(listing)
     first = stages[0]
     if listing.is_universal:

@@ -10,14 +10,14 @@ from typing import Any
 from asyncckpt.format.regions import Shape
 from asyncckpt.load.sources.archives import open_all
 from asyncckpt.load.sources.deepspeed.errors import malformed, refusal
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile
 from asyncckpt.load.sources.files import convert
 
 _EXPERT = re.compile(r"(.*\.experts\.deepspeed_experts\.)(\d{1,6})(\..*)")
 
 
-def read_experts(listing: Listing, stage: int, model: ModelFile) -> dict[str, Any]:
+def read_experts(listing: TagFiles, stage: int, model: ModelFile) -> dict[str, Any]:
     """Return the entries of the module's state_dict that have files of their own."""
     names = []
     for layer, experts in enumerate(model.saved.num_experts or ()):

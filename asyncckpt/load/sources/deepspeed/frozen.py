@@ -9,14 +9,14 @@ from asyncckpt.errors import format_truncated
 from asyncckpt.load.sources.archives import Archive
 from asyncckpt.load.sources.contents import FileTensor, WholeTensor
 from asyncckpt.load.sources.deepspeed.errors import refusal, two_saves
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile
 from asyncckpt.load.sources.deepspeed.trained import key_of
 from asyncckpt.load.sources.deepspeed.vectors import RankFiles, place_one_by_one
 
 
 class ModelFiles:
-    def __init__(self, listing: Listing, first: ModelFile, ranks: int) -> None:
+    def __init__(self, listing: TagFiles, first: ModelFile, ranks: int) -> None:
         self._first, self._ranks = first, range(ranks)
         self._files = RankFiles(listing, partial(listing.model_name, 0), self._check)
         self._last = self._files[ranks - 1]  # It tells if the first is of another save.

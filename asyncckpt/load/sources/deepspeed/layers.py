@@ -9,7 +9,7 @@ from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.load.sources.archives import open_all
 from asyncckpt.load.sources.contents import FileTensor, WholeTensor
 from asyncckpt.load.sources.deepspeed import samples
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile
 from asyncckpt.load.sources.files import convert
 from asyncckpt.storage import Storage
@@ -20,7 +20,7 @@ _TIED = "tied_modules."
 class Layers:
     """A file does not say if it holds a frozen layer or a tied one. Its values do."""
 
-    def __init__(self, listing: Listing, stages: list[ModelFile]) -> None:
+    def __init__(self, listing: TagFiles, stages: list[ModelFile]) -> None:
         path = listing.files.path
         archives = {
             int(found[1]): (listing.archive(found[0]), path(found[0]))

@@ -34,7 +34,7 @@ def recognises(files: Files) -> bool:
     ).has_file("optimizer_state.pt")
 
 
-class Listing:
+class TagFiles:
     """A *stage* is what DeepSpeed calls a model-parallel rank. Most jobs have one."""
 
     def __init__(self, files: Files) -> None:

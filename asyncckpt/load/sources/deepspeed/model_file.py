@@ -17,7 +17,7 @@ from asyncckpt.load.sources.deepspeed.errors import (
     refusal,
     two_saves,
 )
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.files import convert
 
 OLDEST, NEWEST = (0, 6), (0, 20)
@@ -124,7 +124,7 @@ class ModelFile:
         }
 
 
-def open_stages(listing: Listing) -> list[ModelFile]:
+def open_stages(listing: TagFiles) -> list[ModelFile]:
     """Return the first rank's file of each pipeline stage or tensor-parallel part."""
     path, name = listing.files.path, listing.model_name(0)
     first = ModelFile(listing.archive(name), path(name))
@@ -139,7 +139,7 @@ def open_stages(listing: Listing) -> list[ModelFile]:
     return [first, *others]
 
 
-def is_tensor_parallel(model: ModelFile, listing: Listing) -> bool:
+def is_tensor_parallel(model: ModelFile, listing: TagFiles) -> bool:
     saved = model.saved
     if degrees := saved.checkpoint_parallel_dimensions:
         return degrees.pp_degree != saved.mp_world_size
@@ -203,7 +203,7 @@ def _version(version: Any, path: str) -> tuple[str, tuple[int, int]]:
     return version[:40], number
 
 
-def _check_parallelism(listing: Listing, model: ModelFile) -> None:
+def _check_parallelism(listing: TagFiles, model: ModelFile) -> None:
     saved = model.saved
     if saved.ds_autoep_layers:
         raise refusal("AutoEP", CONVERT)

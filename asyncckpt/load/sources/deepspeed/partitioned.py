@@ -13,7 +13,7 @@ from asyncckpt.load.sources.deepspeed.errors import malformed, refusal, two_save
 from asyncckpt.load.sources.deepspeed.experts import check_all_trained, read_experts
 from asyncckpt.load.sources.deepspeed.frozen import ModelFiles
 from asyncckpt.load.sources.deepspeed.layers import Layers
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile, compare
 from asyncckpt.load.sources.deepspeed.stage import Stage
 from asyncckpt.load.sources.deepspeed.trained import (
@@ -23,13 +23,13 @@ from asyncckpt.load.sources.deepspeed.trained import (
     drop_placeholders,
     with_masters,
 )
-from asyncckpt.load.sources.deepspeed.vectors import Place
+from asyncckpt.load.sources.deepspeed.vectors import VectorSlice
 from asyncckpt.storage import Storage
 
-Owners = dict[str, tuple[Stage, Place]]
+Owners = dict[str, tuple[Stage, VectorSlice]]
 
 
-def read_partitioned(listing: Listing, models: list[ModelFile]) -> Trained:
+def read_partitioned(listing: TagFiles, models: list[ModelFile]) -> Trained:
     storage, model = listing.files.storage, models[0]
     layers = Layers(listing, models) if model.saved.module is None else None
     stages = []
@@ -110,7 +110,7 @@ def _groups(
     return groups
 
 
-def _check_updates(listing: Listing, stage: Stage) -> list[str]:
+def _check_updates(listing: TagFiles, stage: Stage) -> list[str]:
     """ZeRO-3's model files have no weights to compare, but they count the updates.
 
     The counts may rightly differ, if a run once loaded only weights. So it takes a

@@ -15,7 +15,7 @@ from asyncckpt.format.dtypes import is_float
 from asyncckpt.load.sources.contents import WholeTensor
 from asyncckpt.load.sources.deepspeed import samples
 from asyncckpt.load.sources.deepspeed.errors import malformed, refusal
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile
 from asyncckpt.load.sources.deepspeed.optimizer_file import Inner, is_vector, why_uncut
 from asyncckpt.load.sources.deepspeed.trained import (
@@ -41,7 +41,7 @@ class _Wrapper(Struct):
     fp32_groups_flat: list[Any] | None = None  # FP16_Optimizer
 
 
-def read_replicated(listing: Listing, models: list[ModelFile]) -> Trained:
+def read_replicated(listing: TagFiles, models: list[ModelFile]) -> Trained:
     model, storage = models[0], listing.files.storage
     listing.expect(1, 0, model.path)
     trained, saved = Trained("ZeRO-0", model.module), model.saved.optimizer

@@ -15,7 +15,7 @@ from asyncckpt.load.sources.archives import Archive
 from asyncckpt.load.sources.contents import CutTensor, WholeTensor
 from asyncckpt.load.sources.deepspeed import experts, samples
 from asyncckpt.load.sources.deepspeed.errors import refusal, two_saves
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import ModelFile, compare, job_facts
 from asyncckpt.load.sources.deepspeed.optimizer_file import (
     MASTER,
@@ -25,8 +25,8 @@ from asyncckpt.load.sources.deepspeed.optimizer_file import (
 )
 from asyncckpt.load.sources.deepspeed.trained import check_shapes, key_of
 from asyncckpt.load.sources.deepspeed.vectors import (
-    Place,
     RankFiles,
+    VectorSlice,
     place_one_by_one,
     place_together,
 )
@@ -38,7 +38,7 @@ class Stage:
     """``module`` is the stage's state_dict, in the precision that the model ran in."""
 
     def __init__(
-        self, listing: Listing, number: int, model: ModelFile, module: dict[str, Any]
+        self, listing: TagFiles, number: int, model: ModelFile, module: dict[str, Any]
     ) -> None:
         self._listing, self._number = listing, number
         self.model, self.module = model, module
@@ -88,13 +88,13 @@ class Stage:
         lengths = [self._lengths(n, 0) for n in range(len(inner.states))]
         return why_uncut(inner.states, lengths, [each for each, _ in inner.groups])
 
-    def tensor(self, place: Place, key: str = MASTER) -> CutTensor:
+    def tensor(self, place: VectorSlice, key: str = MASTER) -> CutTensor:
         dtype = self.first.vector(place.vector, key).dtype
         return self._files.cut(
             place, dtype, lambda file: file.vector(place.vector, key)
         )
 
-    def state(self, place: Place) -> dict[str, Any]:
+    def state(self, place: VectorSlice) -> dict[str, Any]:
         return {
             key: self.tensor(place, key) if is_vector(value) else value
             for key, value in self.first.inner.states[place.vector].items()
@@ -129,7 +129,7 @@ class Stage:
             },
         )
 
-    def _place(self, vector: int) -> Iterator[Place]:
+    def _place(self, vector: int) -> Iterator[VectorSlice]:
         model, first = self.model, self.first
         shapes = {key_of(k, self.module): v for k, v in model.groups[vector].items()}
         if first.is_stage_3:
@@ -148,7 +148,7 @@ class Stage:
         ):
             yield from place_together(names, paddings, vector, ranks)
 
-    def _sizes_of(self, places: list[Place]) -> dict[range, tuple[int, int]]:
+    def _sizes_of(self, places: list[VectorSlice]) -> dict[range, tuple[int, int]]:
         """For each set of ranks, the length of a slice, and of all without padding."""
         if self.first.is_stage_3:
             length = sum(place.chunk for place in places)

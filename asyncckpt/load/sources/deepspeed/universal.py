@@ -15,7 +15,7 @@ from asyncckpt.load.sources.contents import FileTensor, WholeTensor
 from asyncckpt.load.sources.deepspeed import samples
 from asyncckpt.load.sources.deepspeed.errors import malformed, refusal, two_saves
 from asyncckpt.load.sources.deepspeed.frozen import ModelFiles
-from asyncckpt.load.sources.deepspeed.listing import UNIVERSAL_FOLDER, Listing
+from asyncckpt.load.sources.deepspeed.listing import UNIVERSAL_FOLDER, TagFiles
 from asyncckpt.load.sources.deepspeed.model_file import (
     ModelFile,
     Ranks,
@@ -56,7 +56,7 @@ class _Common(Struct):
     param_alignment_paddings: list[list[int]] | None = None
 
 
-def read_universal(listing: Listing, models: list[ModelFile]) -> Trained:
+def read_universal(listing: TagFiles, models: list[ModelFile]) -> Trained:
     folder, model = listing.files.inside(UNIVERSAL_FOLDER), models[0]
     blob = folder.blob("optimizer_state.pt")
     saved = convert(Archive(folder.storage, blob).value, dict[str, Any], blob.file)
@@ -118,7 +118,7 @@ def _check_conversion(model: ModelFile, common: _Common, ranks: int) -> None:
 
 
 def _groups(
-    listing: Listing, models: list[ModelFile], common: _Common, path: str
+    listing: TagFiles, models: list[ModelFile], common: _Common, path: str
 ) -> tuple[list[tuple[dict[str, Any], list[str]]], dict[str, dict[str, Any]]]:
     """Return the groups, and the counts of updates that no weight's folder has."""
     model = models[0]

@@ -11,14 +11,14 @@ from asyncckpt.format.regions import Region, Shape
 from asyncckpt.format.rules import Rule
 from asyncckpt.load.sources.archives import Archive
 from asyncckpt.load.sources.contents import CutTensor, Part, WholeTensor
-from asyncckpt.load.sources.deepspeed.listing import Listing
+from asyncckpt.load.sources.deepspeed.listing import TagFiles
 from asyncckpt.threads import in_parallel
 
 _File = TypeVar("_File")
 _ALIGNMENT = 2  # elements, to which ZeRO-1 and ZeRO-2 round a rank's slice up
 
 
-class Place(NamedTuple):
+class VectorSlice(NamedTuple):
     """A weight at ``offset`` in a run of elements, of which each rank has ``chunk``.
 
     A rank keeps those at ``base`` in its vector. Under ZeRO-3 the run is the weight
@@ -43,24 +43,24 @@ class Place(NamedTuple):
 
 def place_one_by_one(
     shapes: Mapping[str, Shape], vector: int, ranks: range
-) -> Iterator[Place]:
+) -> Iterator[VectorSlice]:
     """ZeRO-3 pads and cuts each weight, and a rank joins its slices."""
     base = 0
     for name, shape in shapes.items():
         chunk = -(-prod(shape) // len(ranks))
-        yield Place(name, shape, vector, ranks, 0, chunk, base)
+        yield VectorSlice(name, shape, vector, ranks, 0, chunk, base)
         base += chunk
 
 
 def place_together(
     shapes: Mapping[str, Shape], paddings: list[int], vector: int, ranks: range
-) -> Iterator[Place]:
+) -> Iterator[VectorSlice]:
     """ZeRO-1 and ZeRO-2 join the weights of a group, then pad and cut the whole."""
     total = sum(map(prod, shapes.values())) + sum(paddings)
     chunk = -(-total // (len(ranks) * _ALIGNMENT)) * _ALIGNMENT
     offset = 0
     for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
-        yield Place(name, shape, vector, ranks, offset, chunk)
+        yield VectorSlice(name, shape, vector, ranks, offset, chunk)
         offset += prod(shape) + padding
 
 
@@ -69,7 +69,7 @@ class RankFiles(Generic[_File]):
 
     def __init__(
         self,
-        listing: Listing,
+        listing: TagFiles,
         name: Callable[[int], str],
         check: Callable[[int, Archive, str], _File],
     ) -> None:
@@ -89,7 +89,7 @@ class RankFiles(Generic[_File]):
         return self._checked[rank]
 
     def cut(
-        self, place: Place, dtype: str, vector_of: Callable[[_File], Any]
+        self, place: VectorSlice, dtype: str, vector_of: Callable[[_File], Any]
     ) -> CutTensor:
         return CutTensor(dtype, place.shape, partial(self._parts, place, vector_of))
 
@@ -97,7 +97,7 @@ class RankFiles(Generic[_File]):
         self._checked[rank] = self._check(rank, self.archive(rank), self._path(rank))
 
     def _parts(
-        self, place: Place, vector_of: Callable[[_File], Any], wanted: Region
+        self, place: VectorSlice, vector_of: Callable[[_File], Any], wanted: Region
     ) -> Iterator[Part]:
         shape, rule = place.shape, Rule(offset=place.offset, chunk=place.chunk)
         for position in rule.writers(shape, len(place.ranks), wanted):

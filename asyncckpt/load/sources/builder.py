@@ -17,7 +17,7 @@ from asyncckpt.format.rules import Rule
 from asyncckpt.format.values import TensorRef
 
 
-class Listing:
+class ManifestBuilder:
     """Collects components, their Python values, and a name for each tensor."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Listing:
         if name != first:
             self._aliases.setdefault(first, {})[name] = None
         else:
-            # By this rule the first rank holds it all, and it stands for every rank.
+            # By this rule rank 0 holds all of it, and there are no other copies.
             rule = Rule(chunk=max(prod(ref.shape), 1))
             self._tensors[name] = TensorInfo(
                 name, ref.dtype, ref.shape, kind, rule, used_as=ref.used_as
@@ -73,7 +73,7 @@ class ValuePacker:
 
     def __init__(
         self,
-        listing: Listing,
+        listing: ManifestBuilder,
         name: str,
         kind_of: Callable[[TensorRef], Kind] = lambda ref: "value",
         *,
