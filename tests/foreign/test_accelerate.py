@@ -307,6 +307,16 @@ def test_a_model_that_a_hook_saved_in_a_folder_is_found(tmp_path):
     assert_same(run.gather(), wanted)
 
 
+def test_an_optimizer_from_another_save_is_noted(tmp_path):
+    run = Run(Recipe("single"), 0)
+    for step in (1, 2):
+        run.train(step - 1, step)
+        run.save_state(tmp_path / str(step))
+    shutil.copy(tmp_path / "1" / "optimizer.bin", tmp_path / "2")
+    (note,) = unusual(load(run.accelerator, tmp_path / "2").notes)[:1]
+    assert "may be from two different saves" in note
+
+
 def test_the_state_of_a_loader_is_named_as_unused(tmp_path):
     run = Run(Recipe("single"), 0, stateful_loader=True)
     run.save_state(tmp_path / "saved")

@@ -1,6 +1,7 @@
 """What torch.distributed.checkpoint saved loads into any layout, wrapped or bare."""
 
 import pickle
+import shutil
 import warnings
 from functools import partial
 from pathlib import Path
@@ -263,6 +264,17 @@ def test_the_shards_of_the_hugging_face_writer_are_put_together(root, tmp_path):
     (tmp_path / "hub" / second.name).write_bytes(second.read_bytes())
     with pytest.raises(DamagedCheckpointError, match=r"shard-00001-\* is missing"):
         load({"model": model}, tmp_path / "hub")
+
+
+def test_without_the_last_shard_a_config_refuses_and_else_a_note_warns(root, tmp_path):
+    shutil.copy(min((root / "hub").iterdir()), tmp_path)
+    model = nn.ModuleDict({"up": nn.Linear(5, 4, bias=False)})
+    checkpointer = AsyncCheckpointer({"model": model}, tmp_path / "run")
+    notes = checkpointer.load(tmp_path, strict=False).notes
+    assert any("If the last rank's are missing" in note for note in notes)
+    (tmp_path / "config.json").write_text('{"vocab_size": 9}')
+    with pytest.raises(DamagedCheckpointError, match=r"shard-00002-\* is missing"):
+        checkpointer.load(tmp_path, strict=False)
 
 
 def test_what_differs_between_ranks_that_saved_alone_is_named(root):

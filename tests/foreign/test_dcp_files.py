@@ -325,6 +325,15 @@ def test_files_of_two_saves_are_told_by_their_counters(tmp_path, sampled):
     assert not optimizer.state
 
 
+def test_too_few_counters_to_prove_two_saves_get_a_note(tmp_path):
+    for step in (5, 7):
+        save_in_two_files(tmp_path / str(step), [step] * 12)
+    shutil.copy(tmp_path / "7" / "__0_1.distcp", tmp_path / "5")
+    with mock.patch.object(reader.counters, "_LEAST_COUNTERS", 7):
+        (note,) = contents_of(tmp_path / "5").notes
+    assert "step 5 in __0_0.distcp, and at step 7 in __0_1.distcp" in note
+
+
 def test_counters_may_differ_between_weights(tmp_path):
     save_in_two_files(tmp_path / "dcp", steps := [2, 9, 9, 9, 4, 4, *[9] * 6])
     model, optimizer = layers()

@@ -16,7 +16,7 @@ from asyncckpt.load.sources.accelerate.counts import compare_counts
 from asyncckpt.load.sources.accelerate.generators import Generators
 from asyncckpt.load.sources.accelerate.listing import (
     TRAINER_STATE,
-    Listing,
+    AccelerateFiles,
     recognises,
 )
 from asyncckpt.load.sources.accelerate.models import add, add_models, read_sharded
@@ -28,7 +28,7 @@ __all__ = ["read", "recognises"]
 
 
 def read(files: Files) -> Contents:
-    listing = Listing(files)
+    listing = AccelerateFiles(files)
     tool = "transformers' Trainer" if listing.is_trainer else "accelerate's save_state"
     contents, generators = Contents(tool, {}), Generators(listing)
     progress = _trainer_state(files) if listing.is_trainer else None
@@ -38,12 +38,12 @@ def read(files: Files) -> Contents:
     if progress is not None:
         contents.step = progress["global_step"]
         add(contents, "object", progress, "trainer_state")
-        contents.notes += compare_counts(listing, contents)
     elif (step := generators.micro_step()) is not None:
         add(contents, "counters", {"step": step}, "accelerator")
     if listing.generators:
         contents.rng = generators.of_rank
     contents.world_size = max(contents.world_size, listing.world_size)
+    contents.notes += compare_counts(listing, contents)
     if listing.loaders:
         contents.notes.append(
             f"The data loaders' state in {format_truncated(listing.loaders, 4)} was "
@@ -52,7 +52,9 @@ def read(files: Files) -> Contents:
     return contents
 
 
-def _add_objects(listing: Listing, contents: Contents, generators: Generators) -> None:
+def _add_objects(
+    listing: AccelerateFiles, contents: Contents, generators: Generators
+) -> None:
     files = listing.files
     names = [*listing.optimizers, *listing.schedulers, *listing.scalers]
     archives = {
@@ -88,7 +90,7 @@ def _add_objects(listing: Listing, contents: Contents, generators: Generators) -
         add(contents, kind, value, f"object_{number}" if number else "object")
 
 
-def _require_optimizer(listing: Listing, contents: Contents) -> None:
+def _require_optimizer(listing: AccelerateFiles, contents: Contents) -> None:
     """Refuse a folder that would load as weights alone, though it had more."""
     files, kinds = listing.files, set(contents.kinds.values())
     has_optimizer = "optimizer" in kinds or any(

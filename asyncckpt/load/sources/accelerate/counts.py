@@ -1,4 +1,4 @@
-"""Tells whether the files in a Trainer's folder are from one save, by their counts."""
+"""Tells whether the files in a folder are from one save, by their counts."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ from typing import Any
 
 from asyncckpt.errors import DamagedCheckpointError
 from asyncckpt.format.regions import whole
-from asyncckpt.load.sources.accelerate.listing import TRAINER_STATE, Listing
+from asyncckpt.load.sources.accelerate.listing import TRAINER_STATE, AccelerateFiles
 from asyncckpt.load.sources.archives import scalar
 from asyncckpt.load.sources.contents import Contents, CutTensor
 from asyncckpt.load.sources.state_dicts import OptimizerState, parse_optimizer
 from asyncckpt.storage import Storage
 
 
-def compare_counts(listing: Listing, contents: Contents) -> list[str]:
+def compare_counts(listing: AccelerateFiles, contents: Contents) -> list[str]:
     """Raise if they prove two saves. Return a note if they only suggest that.
 
     Trainer steps its optimizer and its scheduler together, but a subclass may not.
     """
-    if not (listing.optimizers and listing.schedulers):
+    if not (listing.optimizers and len(listing.schedulers) == 1):
         return []
     files, scheduler = listing.files, contents.state["scheduler"]
     name = files.path(listing.optimizers[0])
@@ -28,7 +28,16 @@ def compare_counts(listing: Listing, contents: Contents) -> list[str]:
     rates = [group.options.get("lr") for group in optimizer.groups]
     count, set_rates = scheduler.get("last_epoch"), scheduler.get("_last_lr")
     is_comparable = type(count) is int and _are_rates(rates) and _are_rates(set_rates)
-    if is_comparable and count != updates and rates != set_rates:
+    paces = (1,) if listing.is_trainer else (1, contents.world_size)
+    differ = is_comparable and rates != set_rates
+    differ = differ and all(count != updates * pace for pace in paces)
+    if not listing.is_trainer:  # A loop may step its scheduler by epoch, and set rates.
+        note = (
+            f"{listing.optimizers[0]} and {listing.schedulers[0]} differ in their step "
+            "and their learning rate. They may be from two different saves."
+        )
+        return [note] if differ and len(listing.optimizers) == 1 else []
+    if differ:
         raise DamagedCheckpointError(
             f"{name} and {files.path(listing.schedulers[0])} are from two different "
             f"saves: they are at steps {updates:.0f} and {count}, and at different "

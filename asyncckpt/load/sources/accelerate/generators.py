@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from asyncckpt.errors import DamagedCheckpointError
-from asyncckpt.load.sources.accelerate.listing import Listing
+from asyncckpt.load.sources.accelerate.listing import AccelerateFiles
 from asyncckpt.load.sources.archives import Archive, small_bytes
 from asyncckpt.load.sources.contents import WholeTensor
 
@@ -20,7 +20,7 @@ _CUDA_BYTES = 16  # a seed and an offset. Before torch 2.1, padding came first.
 
 
 class Generators:
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: AccelerateFiles) -> None:
         self._listing, self._files = listing, listing.files
         self._archive = cache(self._unopened)
         # Each of accelerate's files also has the count of micro-batches.

@@ -52,7 +52,7 @@ def _matching(files: Files, pattern: re.Pattern[str]) -> list[tuple[int, str]]:
     return sorted((int(next(filter(None, m.groups()), 0)), m[0]) for m in matches)
 
 
-class Listing:
+class AccelerateFiles:
     """Each list holds names in the folder, in the order of the saved objects."""
 
     def __init__(self, files: Files) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncckpt.errors import DamagedCheckpointError, format_truncated
 from asyncckpt.load.sources import configs, dcp, deepspeed, weights
-from asyncckpt.load.sources.accelerate.listing import Listing
+from asyncckpt.load.sources.accelerate.listing import AccelerateFiles
 from asyncckpt.load.sources.contents import Contents
 from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.state_dicts import free_name
@@ -31,7 +31,7 @@ def read_sharded(files: Files, name: str, key: str, contents: Contents) -> Any:
     return state
 
 
-def add_models(listing: Listing, contents: Contents) -> None:
+def add_models(listing: AccelerateFiles, contents: Contents) -> None:
     """Add them, and all else that a DeepSpeed engine saved.
 
     Trainer also writes a model.safetensors under FSDP and ZeRO. That may have a lower
@@ -62,10 +62,11 @@ def _add_engine(contents: Contents, engine: Contents) -> None:
     for name, value in engine.state.items():
         add(contents, engine.kinds[name], value, name)
     contents.world_size = max(contents.world_size, engine.world_size)
+    contents.unreadable |= engine.unreadable
     contents.notes += (note for note in engine.notes if note not in contents.notes)
 
 
-def _add_state_dicts(listing: Listing, contents: Contents) -> None:
+def _add_state_dicts(listing: AccelerateFiles, contents: Contents) -> None:
     for number in range(listing.plain_models):
         ending = f"_{number}" if number else ""
         state = weights.read_state(listing.files, f"model{ending}")

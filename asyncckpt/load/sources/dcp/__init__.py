@@ -42,4 +42,4 @@ def read(files: Files) -> Contents:
             for name, item in items.items()
         }
         state = nest(((items[name].path, leaves[name]) for name in items), files)
-    return Contents(TOOL, state, world_size=world_size, notes=notes)
+    return Contents(TOOL, state, world_size=world_size, notes=[*notes, *counters.notes])

@@ -56,6 +56,7 @@ class Counters:
             if len(by_file) > 1
             for names in islice(by_file.values(), _SAMPLED_FILES)
         ]
+        self.notes: list[str] = []  # on what is likely, but not proven
         self._first: dict[str, int | float | None] = {}
         self._compare_files = cache(self._compare_all_files)
 
@@ -89,11 +90,7 @@ class Counters:
         found = {file: set(map(self._count, names)) for file, names in by_file.items()}
         if any(len(counts) > 1 or None in counts for counts in found.values()):
             return
-        counts = {
-            file: found[file].pop()
-            for file, names in by_file.items()
-            if len(names) >= _LEAST_COUNTERS
-        }
+        counts = {file: each.pop() for file, each in found.items()}
         # Only files with state of the same weight must agree. Pipeline stages need not.
         holders = defaultdict[str, set[str]](set)
         for name, item in self._items.items():
@@ -101,9 +98,16 @@ class Counters:
         for file, count in counts.items():
             shared = (holders[name.rpartition(".")[0]] for name in by_file[file])
             for other in sorted(set[str]().union(*shared) & counts.keys()):
-                if counts[other] != count:
-                    path = self._stored.files.path
-                    raise two_saves(path(file), count, path(other), counts[other])
+                if counts[other] == count:
+                    continue
+                one, two = map(self._stored.files.path, (file, other))
+                if min(len(by_file[file]), len(by_file[other])) >= _LEAST_COUNTERS:
+                    raise two_saves(one, count, two, counts[other])
+                self.notes = self.notes or [
+                    f"The optimizer is at step {count:.0f} in {one}, and at step "
+                    f"{counts[other]:.0f} in {two}. Unless a weight missed updates, "
+                    "these files are from two different saves."
+                ]
 
 
 def two_saves(file: str, count: Any, other: str, its: Any) -> DamagedCheckpointError:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import Annotated
@@ -51,6 +52,7 @@ def read(files: Files, tool: str) -> Contents:
         key: _tensor(key, each, files.path(f"shard-{absent:05}-*"))
         for key, each in pieces.items()
     }
+    _check_vocabulary(files, state, files.path(f"shard-{absent:05}-*"))
     description = configs.describe(files, state, False)
     return Contents(
         f"{tool}, as safetensors",
@@ -58,7 +60,25 @@ def read(files: Files, tool: str) -> Contents:
         {"model": "model"},
         world_size=world_size,
         exports={"model": description} if description else {},
+        notes=[
+            f"The files of {world_size} ranks were found, and none says how many there "
+            "were. If the last rank's are missing, the tensors are cut short."
+        ],
     )
+
+
+def _check_vocabulary(files: Files, state: dict[str, CutTensor], absent: str) -> None:
+    """Only a config can show that the last rank's pieces are missing."""
+    config = None
+    with suppress(DamagedCheckpointError):  # A bad config hinders only an export.
+        config = configs.read_config(files, configs.CONFIG)
+    rows = (config or {}).get("vocab_size")
+    longest = max((n for tensor in state.values() for n in tensor.shape), default=0)
+    if type(rows) is int and longest < rows:
+        raise DamagedCheckpointError(
+            f"no tensor has the {rows:,} rows of the vocab_size in {configs.CONFIG}. "
+            f"Perhaps {absent} is missing"
+        )
 
 
 def _pieces(files: Files, names: list[str]) -> dict[str, _Pieces]:

@@ -126,8 +126,8 @@ def read(
         names = [f"__{rank}{NAME}" for rank in range(min(count, MAX_RANKS))]
     if missing := [name for name in names if not files.has_file(name)]:
         raise DamagedCheckpointError(
-            f"{_are_missing(files, missing)}. It is written last, so the save may "
-            "not have finished"
+            f"{_are_missing(files, missing)}. Either the save did not finish, or "
+            "the folder was copied without its hidden files, as by `cp folder/*`"
         )
     pickles = in_parallel(
         lambda name: files.read(name, MAX_JSON_BYTES),
