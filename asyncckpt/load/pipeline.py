@@ -28,6 +28,7 @@ from asyncckpt.load import choice
 from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
 from asyncckpt.load.choice import LoadRequest
 from asyncckpt.load.fitting import ImportedRestoration
+from asyncckpt.load.fitting.hub import plan_empty_buffers
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.crcs import PartialCrcs, join_crcs, unchecked_notes
 from asyncckpt.load.sources.foreign import FOREIGN, ForeignSource
@@ -219,6 +220,7 @@ def _check(
     with rendezvous.heartbeat(), attempt.noting_damage(), reader.naming_damage():
         # 5. Match the tensors to the live objects by name, which gives the read items.
         restoration.plan(joined.claims)
+        plan_empty_buffers(restoration, is_imported=manifest.is_imported)
 
         # 6. Read the byte ranges that hold those items, and check their hashes.
         staged = StagedLoad(reader, restoration.items, expected_bytes(job))

@@ -28,6 +28,14 @@ class ReadCopy(Struct, frozen=True):
     start: int
     stop: int
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it moves one run of bytes unchanged, which need not be aligned."""
+        move, item = self.move, self.item
+        is_flat = move.stored_strides == move.live_strides == (1,)
+        live = str(item.data.dtype) if hasattr(item.data, "dtype") else None
+        return is_flat and live in (None, f"torch.{item.tensor.dtype}")
+
 
 @dataclass
 class Span:
@@ -37,6 +45,7 @@ class Span:
     start: int
     stop: int
     copies: list[ReadCopy]
+    lead: int = 0  # Direct I/O needs it as far into a page of memory as of its file.
 
 
 def holders(
@@ -180,7 +189,7 @@ def _slice(move: Move, dim: int, start: int, stop: int) -> Move:
 
 
 def buffer_bytes(spans: Sequence[Span]) -> int:
-    return sum(page_ceiling(span.stop - span.start) for span in spans)
+    return sum(page_ceiling(span.lead + span.stop - span.start) for span in spans)
 
 
 def batches(spans: Sequence[Span], nbytes: int) -> Iterator[list[Span]]:
@@ -201,5 +210,5 @@ def in_buffer(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
     """Yield each span with what to add to a file offset to get a buffer offset."""
     at = 0
     for span in spans:
-        yield span, at - span.start
+        yield span, at + span.lead - span.start
         at += buffer_bytes([span])

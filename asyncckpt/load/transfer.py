@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from asyncckpt.errors import CheckpointError, DamagedCheckpointError, HostMemoryError
-from asyncckpt.format.dtypes import ITEMSIZE, carrier, torch_dtype
+from asyncckpt.format.dtypes import ITEMSIZE, WIDEST, carrier, torch_dtype
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.load.plan import Span, batches, buffer_bytes, fit_window, in_buffer
@@ -134,8 +134,12 @@ def _fill(
             )
         at = data.storage_offset() + item.at + move.live_start
         target = data.as_strided(size, move.live_strides, at)
-        at = typed(name).storage_offset() + (shift + copy.start) // ITEMSIZE[name]
-        source = typed(name).as_strided(size, move.stored_strides, at)
+        if span.lead % WIDEST:
+            target = target.view(torch.uint8)
+            source = typed("uint8")[shift + copy.start : shift + copy.stop]
+        else:
+            at = typed(name).storage_offset() + (shift + copy.start) // ITEMSIZE[name]
+            source = typed(name).as_strided(size, move.stored_strides, at)
         if target.is_cuda:
             for host, gpu in pinning.split(source, target):
                 gpu.copy_(host, non_blocking=True)

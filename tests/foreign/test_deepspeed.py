@@ -87,7 +87,9 @@ def save(words, root):
 def resume(words, root):
     run = Run(words, seed=5)
     if words in WITHOUT_OPTIMIZER:
-        return run.load(root / words).notes
+        with pytest.raises(MismatchError, match="Saved, but cannot be read"):
+            run.load(root / words)
+        return run.load(root / words, strict=False).notes
     if words in EXCLUDED:
         with pytest.raises(MismatchError) as raised:
             run.load(root / words)
@@ -175,7 +177,7 @@ def test_another_layout_goes_on(runs, case):
 
 
 @pytest.mark.parametrize("case", cases([], WITHOUT_OPTIMIZER))
-def test_state_that_cannot_be_named_is_left_out_with_a_note(runs, case):
+def test_state_that_cannot_be_named_is_refused_or_left_out_with_a_note(runs, case):
     _, notes = runs.two[case][0]
     assert any(WITHOUT_OPTIMIZER[case] in note for note in notes)
 

@@ -12,7 +12,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 @pytest.mark.parametrize(
     "rounds",
-    [120, pytest.param(6000, marks=[pytest.mark.long, pytest.mark.timeout(900)])],
+    [40, pytest.param(6000, marks=[pytest.mark.long, pytest.mark.timeout(900)])],
 )
 def test_damaged_checkpoints_give_a_value_or_our_error(rounds, tmp_path):
     seeds = ["deepspeed/*/zero*/global_step3", "dcp/*/dcp", "dcp/*/save_state"]

@@ -5,7 +5,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from asyncckpt import MismatchError, UnsupportedStateError
+from asyncckpt import AsyncCheckpointer, MismatchError, UnsupportedStateError
 from tests.foreign.hub_models import (
     assert_same,
     emptied,
@@ -104,3 +104,12 @@ def test_a_broken_tie_is_reported_where_the_file_has_both_names(hub, tmp_path):
     [note] = load(ours, tmp_path)
     assert "tie_weights()" in note
     assert_same(ours, hub[1])
+
+
+def test_a_restart_from_our_own_checkpoint_fills_them_too(hub, tmp_path):
+    with AsyncCheckpointer({"model": hub[1]}, tmp_path) as checkpointer:
+        checkpointer.save(1)
+    ours = emptied(on_meta(hub[1]))
+    assert AsyncCheckpointer({"model": ours}, tmp_path).load().notes == ()
+    assert_same(ours, hub[1])
+    assert torch.equal(ours.model.rotary_emb.inv_freq, hub[1].model.rotary_emb.inv_freq)

@@ -49,8 +49,8 @@ def test_an_average_is_never_taken_for_the_model(load, tmp_path):
     load({"state_dict": model.state_dict(), "ema": {"model": average}}, {"model": live})
     assert_equal(model, live)
     state = {"net": model.state_dict(), "ema": {"module": average}}
-    with pytest.raises(MismatchError, match=r"could be any of net, ema\.module"):
-        load(state, {"model": live})
+    load(state, {"model": (live := net(2))})
+    assert_equal(model, live)
     assert "model/0.bias" not in open_checkpoint(tmp_path / "old.pt").names()
 
 
@@ -209,3 +209,13 @@ def test_a_few_bytes_cannot_stand_for_vast_weights(tmp_path):
     torch.save({"w": torch.zeros(1).expand(1 << 15, 1 << 15)}, tmp_path / "old.pt")
     with pytest.raises(DamagedCheckpointError, match="expanded tensors"):
         open_checkpoint(tmp_path / "old.pt")
+
+
+def test_a_number_in_a_name_is_not_taken_for_the_updates(tmp_path):
+    optimizer = stepped(Adam((model := net(0)).parameters()), model)
+    (tmp_path / "step_23").mkdir()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(state, tmp_path / "step_23/all.pt")
+    loaded = AsyncCheckpointer({"model": model}, tmp_path / "run").load(tmp_path)
+    assert loaded.step == 1
+    assert "The 23 in its name" in loaded.notes[0]

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, deserialize
 from safetensors.torch import load_file, save, save_file
 
 from asyncckpt import (
+    AsyncCheckpointer,
     CheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
@@ -240,3 +241,17 @@ def test_a_file_without_a_state_dict_is_refused(value, message, tmp_path):
     write(tmp_path, "a.pt", value)
     with pytest.raises(UnsupportedStateError, match=message):
         open_checkpoint(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_tensor_at_an_odd_byte_is_read_and_cast(tmp_path, dtype):
+    weight = torch.randn(300, 200)
+    entry = {"dtype": "F32", "shape": [300, 200], "data_offsets": [0, weight.nbytes]}
+    header = json.dumps({"weight": entry}).encode().ljust(101)
+    data = len(header).to_bytes(8, "little") + header + weight.numpy().tobytes()
+    (path := tmp_path / "odd.safetensors").write_bytes(data)
+    model = torch.nn.Linear(200, 300, bias=False, dtype=dtype)
+    AsyncCheckpointer({"model": model}, tmp_path / "run").load(path)
+    assert torch.equal(model.weight, weight.to(dtype))
+    (file,) = export(path, tmp_path / "export")
+    assert torch.equal(load_file(file)["weight"], weight)

@@ -174,3 +174,29 @@ def test_another_number_of_ranks_goes_on_from_the_same_sample(runs, name):
 
 def test_the_one_call_takes_the_old_checkpoint_only_until_there_is_a_new_one(runs):
     assert runs[2]["steps"] == [4, 5]
+
+
+def test_a_new_class_of_scheduler_is_stepped_to_the_saved_step(tmp_path):
+    def build(schedule):
+        optimizer = torch.optim.AdamW((model := torch.nn.Linear(1, 1)).parameters(), 1)
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": schedule(optimizer),
+        }
+
+    old = build(lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.5))
+    for _ in range(3):
+        old["model"](torch.ones(1)).backward()
+        old["optimizer"].step()
+        old["scheduler"].step()
+    torch.save(
+        {name: each.state_dict() for name, each in old.items()}, tmp_path / "a.pt"
+    )
+    new = build(lambda o: torch.optim.lr_scheduler.LambdaLR(o, lambda step: 0.5**step))
+    checkpointer = AsyncCheckpointer(new, tmp_path / "run")
+    run_snippet(
+        "Another class", checkpointer=checkpointer, old=tmp_path / "a.pt", **new
+    )
+    assert new["optimizer"].param_groups[0]["lr"] == 0.125
+    assert new["scheduler"].last_epoch == 3

@@ -208,3 +208,8 @@ def test_a_folder_that_cannot_be_resumed_is_refused_by_name(tmp_path, moto):
     (tmp_path / "checkpoint-2" / "optimizer.pt").unlink()
     with pytest.raises(DamagedCheckpointError, match=r"optimizer\.pt is missing"):
         trainer.train(resume_from_checkpoint=f"{upload(tmp_path, moto)}/checkpoint-2")
+    warnings = resumed(trainer, tmp_path / "checkpoint-2")
+    assert "has no optimizer, so the optimizer and the schedule start" in warnings[0]
+    (tmp_path / "checkpoint-2" / "latest").write_text("global_step2")
+    with pytest.raises(DamagedCheckpointError, match="is missing"):
+        trainer.train(resume_from_checkpoint=tmp_path / "checkpoint-2")

@@ -132,6 +132,10 @@ class Checkpoints:
         path = str(Location.parse(asked))
         if is_trainers_own(path) or (step := self.folders.step_of(path)) is None:
             return path
+        if not (os.path.exists(path) or self.checkpointer.has_commit()):
+            raise CheckpointNotFoundError(
+                f"There is no {path}, and {self._location} holds no checkpoint."
+            )
         if self._ends_before(step):
             # get_last_checkpoint finds the folder of a save that was killed.
             self.warn("%s was never committed. Resuming the newest.", path)

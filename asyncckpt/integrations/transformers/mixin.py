@@ -136,6 +136,12 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         if path and is_trainers_own(path):
             plain = PlainFolder(self, path)
             if plain.is_for_trainer():
+                if missing := plain.missing():
+                    checkpoints.warn(
+                        "%s has no %s, so the optimizer and the schedule start afresh.",
+                        path,
+                        missing[0],
+                    )
                 self._async_plain = PlainPlace(self, path, plain.ranks, by_trainer=True)
                 return path
         resume = self._async_resume = Resume(self, checkpoints, path)

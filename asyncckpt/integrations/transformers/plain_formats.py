@@ -51,6 +51,8 @@ class PlainFolder:
         trainer, saved = self._trainer, self._formats()
         if trainer.is_distributed_loading_by_transformers:
             return False
+        if "latest" in self._names and not (saved or trainer.is_deepspeed_enabled):
+            return False  # DeepSpeed's folder is gone, which our loader reports.
         if trainer.is_deepspeed_enabled:
             return self._is_universal() or _engine_format(trainer) in saved
         if trainer.is_fsdp_enabled and saved:
@@ -58,6 +60,16 @@ class PlainFolder:
         if trainer.is_fsdp_enabled:  # Without those files, only a subclass knows how.
             return bool(overriders(trainer, "_load_from_checkpoint", trl=False))
         return ("whole" in saved or not saved) and not self._has_converted_weights()
+
+    def missing(self) -> list[str]:
+        """Name what a whole save has and this lacks. Trainer would not say."""
+        saved = self._formats()
+        if not self.ranks or self._trainer.is_deepspeed_enabled:
+            return []
+        if overriders(self._trainer, "_load_optimizer_and_scheduler", trl=False):
+            return []  # A subclass may keep them under other names.
+        found = {"optimizer": saved, "scheduler": "scheduler.pt" in self._names}
+        return [name for name, is_there in found.items() if not is_there]
 
     def _formats(self) -> set[str]:
         """The forms in which it holds an optimizer. Only ZeRO's depend on the ranks."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from asyncckpt.errors import MismatchError, UnsupportedStateError, format_truncated
 from asyncckpt.format.conversion import Step, Weight, weights_in
@@ -13,6 +16,7 @@ from asyncckpt.load.fitting import hub_adapters, hub_buffers
 from asyncckpt.load.fitting.hub_conversions import ignored, place
 from asyncckpt.load.fitting.hub_models import HubModel, hub_models, live_params
 from asyncckpt.state.models import ModelView
+from asyncckpt.state.restore import Restoration
 
 _QUANTIZED = re.compile(
     r"(\.weight_(scale(_inv)?|packed)|\.qweight|\.absmax|\.SCB|_proj_(blocks|scales))$"
@@ -117,19 +121,29 @@ def may_lack(view: ModelView, present: Collection[str]) -> set[str]:
     return lacking
 
 
-def missing_buffers(view: ModelView, notes: list[str]) -> Callable[[], None] | None:
-    """Return a step that fills the empty buffers that are in no checkpoint."""
-    refills = []
-    for found in hub_models(view):
-        refills += (own := hub_buffers.refills(found, notes))
-        if own or found.was_built_on_meta:
-            notes += hub_buffers.tie_notes(found)
+def plan_empty_buffers(restoration: Restoration, *, is_imported: bool) -> None:
+    """Have the buffers filled that ``to_empty`` has emptied, and no checkpoint holds.
 
-    def fill() -> None:
-        for buffer, value in refills:
-            buffer.detach().copy_(value)
+    For a checkpoint of ours, this looks only at a model that was built on the meta
+    device, and refuses none: a program may fill them itself after the load.
+    """
+    for view in restoration.models:
+        for found in hub_models(view):
+            if not (is_imported or found.was_built_on_meta):
+                continue
+            try:
+                refills = hub_buffers.refills(found, restoration.notes)
+            except UnsupportedStateError as error:
+                if is_imported:
+                    raise
+                restoration.notes.append(str(error))
+            else:
+                restoration.add_step(view.name, partial(_fill, refills))
 
-    return fill if refills else None
+
+def _fill(refills: list[tuple[Tensor, Tensor]]) -> None:
+    for buffer, value in refills:
+        buffer.detach().copy_(value)
 
 
 def adapter_misfits(view: ModelView, description: Mapping[str, Any]) -> list[str]:

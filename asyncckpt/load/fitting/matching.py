@@ -90,7 +90,9 @@ class Matching:
         if is_list and len(pool) == len(in_order) * parts:
             return pool[in_order.index(name) * parts + part]
         usual = [each for each in pool if each.name == kind]
-        if usual and not rivals:
+        if not usual and "ema" not in name.lower():
+            usual = [each for each in pool if "ema" not in _words(each)]
+        if len(usual) == 1 and not rivals:
             return usual[0]
         names = format_truncated(each.name for each in pool)
         if rivals:
@@ -148,5 +150,5 @@ class Matching:
 
 
 def _words(found: StateDict) -> set[str]:
-    text = " ".join(map(str, found.label)).lower()
-    return set(re.findall("[a-z0-9]+", text)) - {"state", "dict"}
+    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", str(found.label))
+    return {word.lower() for word in words} - {"state", "dict"}

@@ -62,8 +62,8 @@ def _scheduler(fit: Fit, member: Member) -> Any:
         fit.refuse(
             name,
             "Types differ",
-            f"{name} is a {type(member.obj).__name__} here, and only one of the two "
-            f"has {format_truncated(keys)}",
+            f"{name} is a {type(member.obj).__name__} here, and the saved one is of "
+            f"another class: they differ in having {format_truncated(keys)}",
         )
         return None
     return state

@@ -7,7 +7,7 @@ other. What no rank takes is found from their claims on the stored tensors.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
 
 from msgspec.structs import replace
@@ -16,7 +16,6 @@ from asyncckpt.errors import format_truncated
 from asyncckpt.format.manifest import Index, Saved
 from asyncckpt.format.pieces import Component, ReadItem
 from asyncckpt.format.renames import Renames
-from asyncckpt.load.fitting import hub
 from asyncckpt.load.fitting.fit import (
     ConvertedRef,
     Fit,
@@ -31,7 +30,6 @@ from asyncckpt.load.fitting.steps import read_items
 from asyncckpt.load.sources.imported import weights_of
 from asyncckpt.state.job import Job
 from asyncckpt.state.restore import Restoration
-from asyncckpt.state.restore.context import Step
 from asyncckpt.state.restore.models import UNEXPECTED
 from asyncckpt.state.restore.stored import Claims
 
@@ -77,9 +75,6 @@ class ImportedRestoration(Restoration):
         ]:
             del context.misfits[reason]
         super().plan(self._own_claims)
-        for view in (view for view in context.job.models if view.name in self._names):
-            if renew := hub.missing_buffers(view, context.notes):
-                context.preparations.append((view.name, _prepared(renew)))
         unused = (each for each in fit.found if each.name not in claims.components)
         self._note_losses(
             [
@@ -177,10 +172,6 @@ class ImportedRestoration(Restoration):
             )
         if not fit.job.positions.has_loader:  # or the program has gone there itself
             self.notes.append(NO_POSITION)
-
-
-def _prepared(step: Step) -> Callable[[], Step]:
-    return lambda: step
 
 
 def _as_ours(fit: Fit) -> Saved:

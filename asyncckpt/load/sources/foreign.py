@@ -18,7 +18,7 @@ from asyncckpt.errors import (
     UsageError,
 )
 from asyncckpt.format import hashes, values
-from asyncckpt.format.dtypes import ITEMSIZE
+from asyncckpt.format.dtypes import ITEMSIZE, WIDEST
 from asyncckpt.format.limits import MAX_INT, MAX_RANKS
 from asyncckpt.format.manifest import IMPORTED, Index, IndexFile, Manifest, Saved
 from asyncckpt.format.names import index_name
@@ -39,6 +39,7 @@ from asyncckpt.threads import in_parallel
 _MOST_EXPANDED_BYTES = 256 << 20
 # Begins the manifest's `folder`. The rest tells this save from another in its place.
 FOREIGN = "another tool's "
+_LEAST_DIRECT_BYTES = 128 << 10
 
 
 class ForeignSource:
@@ -48,12 +49,12 @@ class ForeignSource:
         self.storage, self.folder, self._rng = storage, folder, contents.rng
         self._crcs = CrcCheck()
         self.index = cache(self._index)
+        name, ranks = (storage.location / folder.name).name, contents.world_size
         with _over_limits():
             listed = ListedContents(contents, self._number)
             metadata = values.encode_metadata(listed.metadata)
+            step = listed.step(name)
             self._imported = listed.imported()
-        name, ranks = (storage.location / folder.name).name, contents.world_size
-        step = listed.step(name)
         if not (0 < ranks <= MAX_RANKS and 0 <= step <= MAX_INT):
             raise DamagedCheckpointError("its step or its number of ranks is invalid")
         listing = listed.listing
@@ -121,7 +122,7 @@ class ForeignSource:
             for blob, copy in copies:
                 by_blob[blob].append(copy)
         return [
-            span
+            _for_direct_reads(span, blob)
             for blob in sorted(by_blob, key=lambda blob: (blob.file, blob.at))
             for span in join_copies(
                 blob, by_blob[blob], PAGE if blob.crc is None else BLOCK_BYTES
@@ -175,6 +176,16 @@ def _over_limits() -> Iterator[None]:
         yield
     except (UnsupportedStateError, UsageError) as error:
         raise DamagedCheckpointError(str(error)) from None
+
+
+def _for_direct_reads(span: Span, blob: Blob) -> Span:
+    """Let a large span bypass the page cache, unless that would misalign a cast."""
+    lead = (blob.at + span.start) % PAGE
+    if span.stop - span.start >= _LEAST_DIRECT_BYTES and (
+        not lead % WIDEST or all(copy.is_plain for copy in span.copies)
+    ):
+        span.lead = lead
+    return span
 
 
 def _copies(item: ReadItem, part: Part) -> Iterator[tuple[Blob, ReadCopy]]:

@@ -105,7 +105,8 @@ class ListedContents:
             for each in self._found
             if isinstance(each.value, TensorRef) and not each.value.shape
         }
-        metadata: dict[str, Any] = _storable(plain | self._contents.metadata, True)
+        plain |= {k: self._number_of(v) for k, v in self._contents.metadata.items()}
+        metadata: dict[str, Any] = _storable(plain, True)
         sizes = {
             key: len(msgspec.json.encode(values.encode({key: value}, "metadata")))
             for key, value in metadata.items()
@@ -123,7 +124,7 @@ class ListedContents:
         return metadata
 
     def step(self, folder: str) -> int:
-        """The recorded step, else the one in the folder's name, else the updates."""
+        """The recorded step, else the optimizer's count, else the folder's number."""
         if self._contents.step is not None:
             return self._contents.step
         holders = [each.value for each in self._found if each.name in _STEP_HOLDERS]
@@ -131,13 +132,19 @@ class ListedContents:
             for key in _STEP_KEYS if isinstance(node, dict) else ():
                 if (step := _count(self._number_of(node.get(key)))) is not None:
                     return step
-        if match := _STEP_IN_NAME.fullmatch(folder):
-            return int(match[1])
         states = (state for each in self._optimizers for state in each.state.values())
         # The first and the last weight, since either may be left out of some updates.
         counters = [state["step"] for state in states if "step" in state]
         ends = (*counters[:1], *counters[-1:])
-        return max((_count(self._number_of(each)) or 0 for each in ends), default=0)
+        updates = max((_count(self._number_of(each)) or 0 for each in ends), default=0)
+        numbered = int(match[1]) if (match := _STEP_IN_NAME.fullmatch(folder)) else 0
+        if updates and numbered not in (0, updates):
+            self._notes.append(
+                f"It records no step, so {updates} is its optimizer's count. "
+                f"The {numbered} in its name may count epochs, batches or skipped "
+                "updates too."
+            )
+        return updates or numbered
 
     def _add_model(self, found: StateDict) -> None:
         extras: dict[str, dict[str, Any]] = {}

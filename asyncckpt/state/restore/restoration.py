@@ -147,6 +147,15 @@ class Restoration:
     def notes(self) -> list[str]:
         return self._context.notes
 
+    @property
+    def models(self) -> list[ModelView]:
+        """Those that are loaded."""
+        return [view for view in self._context.job.models if view.name in self._names]
+
+    def add_step(self, name: str, step: Step) -> None:
+        """Have ``finish`` run a further step for the named object."""
+        self._context.preparations.append((name, lambda: step))
+
     def prepare(self) -> None:
         """Decode the saved values. The items that are not live must be filled."""
         if unequal := self._context.saved.manifest.unequal:
