@@ -204,9 +204,11 @@ def _check(
         checkpoint = checkpoint_of(storage, Commit(folder, manifest))
         with reader.naming_damage():
             free_address_space(manifest.nbytes)
-            fit = ImportedRestoration if manifest.is_imported else Restoration
-            restoration = fit(
-                job, reader.saved, request.only, request.strict, request.renames
+            asked = request.only, request.strict, request.renames
+            restoration = (
+                ImportedRestoration(job, reader, *asked)
+                if manifest.is_imported
+                else Restoration(job, reader.saved, *asked)
             )
             claims = restoration.claims
 

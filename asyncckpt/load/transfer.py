@@ -176,9 +176,14 @@ def free_address_space(checkpoint_bytes: int) -> None:
         pool.clear()
 
 
-class StagedLoad:
-    """Holds a rank's share in a buffer, checked, until the ranks have voted.
+def _serves_live(span: Span) -> bool:
+    return any(copy.item.live for copy in span.copies)
 
+
+class StagedLoad:
+    """Holds what live tensors get in a buffer, checked, until the ranks have voted.
+
+    What new tensors get only passes through it: fresh pages cost more than a read.
     ``save_bytes`` is what a save will need, so that one buffer can serve both.
     """
 
@@ -193,7 +198,8 @@ class StagedLoad:
             fresh, "The state that this job has no tensors for yet", mapped=True
         )
         self._spans = reader.plan(items)
-        total = buffer_bytes(self._spans)
+        passing = [span for span in self._spans if not _serves_live(span)]
+        total = max(buffer_bytes(self._held()), window_bytes(passing))
         buffer = pool.take(total)
         if buffer is None:
             # A later save fills this buffer with no further check, so its whole size
@@ -209,19 +215,24 @@ class StagedLoad:
                 )
             buffer = pool.allocate(size)
         self._buffer = buffer
-        self._holds_all = buffer.nbytes >= buffer_bytes(self._spans)
+        self._holds_all = buffer.nbytes >= buffer_bytes(self._held())
+        self._used_bytes = min(total, buffer.nbytes)
+
+    def _held(self) -> list[Span]:
+        return list(filter(_serves_live, self._spans))
 
     def read_and_check(self) -> None:
         """Read and check everything. Fill only the memory that nothing uses yet."""
-        for batch in batches(self._spans, self._buffer.nbytes):
-            receive(self._reader, batch, self._buffer)
+        passing = [span for span in self._spans if not _serves_live(span)]
+        for spans in (passing, self._held()):
+            for batch in batches(spans, self._used_bytes):
+                receive(self._reader, batch, self._buffer)
 
     def copy_to_live_tensors(self) -> None:
         if self._holds_all:
-            fill(self._spans, self._buffer, live=True)
+            fill(self._held(), self._buffer, live=True)
             return
-        spans = [s for s in self._spans if any(copy.item.live for copy in s.copies)]
-        for batch in batches(spans, self._buffer.nbytes):
+        for batch in batches(self._held(), self._buffer.nbytes):
             try:
                 fetch(self._reader, batch, self._buffer)
             except CheckpointError as error:

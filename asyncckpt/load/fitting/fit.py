@@ -13,12 +13,12 @@ from msgspec import UNSET
 from asyncckpt.errors import DamagedCheckpointError, UsageError
 from asyncckpt.format import values
 from asyncckpt.format.conversion import Step, Weight, shape_of, weights_in
-from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Shape
 from asyncckpt.format.renames import Renames
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.fitting.matching import AmbiguousError, Matching
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.builder import ManifestBuilder
 from asyncckpt.load.sources.contents import SAVE_STATE
 from asyncckpt.load.sources.imported import Imported, unread_in
@@ -91,7 +91,7 @@ class Fit:
     """``listing`` grows into a checkpoint of ours with just what this rank takes."""
 
     job: Job
-    saved: Saved
+    source: CheckpointSource
     renames: Renames
     asked: Collection[str]  # the live components that are to be loaded
     listing: ManifestBuilder = field(default_factory=ManifestBuilder)
@@ -110,6 +110,7 @@ class Fit:
     given: set[int] = field(default_factory=set)  # ids of optimizers saved by position
 
     def __post_init__(self) -> None:
+        self.saved = self.source.saved
         if (raw := self.saved.index(0).imported) is UNSET:
             raise DamagedCheckpointError("it lacks the state_dicts that were imported")
         imported = values.parse(raw, Imported)

@@ -139,6 +139,8 @@ def plan_empty_buffers(restoration: Restoration, *, is_imported: bool) -> None:
                 restoration.notes.append(str(error))
             else:
                 restoration.add_step(view.name, partial(_fill, refills))
+                if is_imported and (refills or found.was_built_on_meta):
+                    restoration.notes.extend(hub_buffers.tie_notes(found))
 
 
 def _fill(refills: list[tuple[Tensor, Tensor]]) -> None:

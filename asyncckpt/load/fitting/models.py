@@ -20,6 +20,7 @@ from asyncckpt.state.extras import Extras, read_extras
 from asyncckpt.state.launch import plain
 from asyncckpt.state.models import ModelView, digest_of_names
 from asyncckpt.state.restore.models import UNEXPECTED
+from asyncckpt.strategies.layout import Param
 
 LEFT_OUT = "By design, such a file has no"
 
@@ -125,7 +126,11 @@ def _add_weights(
             tensors = [each for each in found.values() if isinstance(each, TensorRef)]
             # safetensors keeps a tied weight under just one of its names.
             for name, own in found.items() if tensors else ():
-                tensor = own if isinstance(own, TensorRef) else tensors[0]
+                tensor = tensors[0]
+                if _is_copy(fit, own, tensor, param):
+                    fit.account_for(own)
+                elif isinstance(own, TensorRef):
+                    tensor = own  # The restoration compares them.
                 fit.listing.add_tensor(name, tensor, kind, ties=True)
             if tensors or not found:
                 continue
@@ -140,6 +145,17 @@ def _add_weights(
             f"{LEFT_OUT} {format_truncated(unchanged, 3)}, which "
             "keep the values that this program gave them."
         )
+
+
+def _is_copy(fit: Fit, one: Any, other: TensorRef, param: Param) -> bool:
+    """DCP stores a tied weight under each name. Equal CRCs spare reading it twice."""
+    return (
+        one is not other
+        and isinstance(one, StoredRef)
+        and isinstance(other, StoredRef)
+        and one.shape == param.shape == other.shape
+        and fit.source.are_equal(one.tensor, other.tensor, param.region)
+    )
 
 
 def _extra_state(

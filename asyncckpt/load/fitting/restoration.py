@@ -27,6 +27,7 @@ from asyncckpt.load.fitting.models import fit_model
 from asyncckpt.load.fitting.objects import fit_object
 from asyncckpt.load.fitting.optimizers import fit_optimizer
 from asyncckpt.load.fitting.steps import read_items
+from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.imported import weights_of
 from asyncckpt.state.job import Job
 from asyncckpt.state.restore import Restoration
@@ -43,13 +44,13 @@ class ImportedRestoration(Restoration):
     def __init__(
         self,
         job: Job,
-        saved: Saved,
+        source: CheckpointSource,
         only: Sequence[str] | None,
         strict: bool,
         renames: Renames,
     ) -> None:
         asked = [name for name in job.kinds if only is None or name in only]
-        self._fit = fit = Fit(job, saved, renames, asked)
+        self._fit = fit = Fit(job, source, renames, asked)
         self._lacking: list[str] = []
         for model in (view for view in job.models if view.name in asked):
             fit_model(fit, model)
@@ -60,7 +61,7 @@ class ImportedRestoration(Restoration):
         super().__init__(job, _as_ours(fit), only, strict, Renames())
         self._own_claims = self.claims
         used = {*stored_names(list(fit.listing.refs.values())), *fit.accounted}
-        flags = bytes(tensor.name in used for tensor in saved.manifest.tensors)
+        flags = bytes(tensor.name in used for tensor in source.manifest.tensors)
         self.claims = Claims(zlib.compress(flags), [], list(fit.taken))
 
     def plan(self, claims: Claims) -> None:

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from asyncckpt.format.manifest import Index, Manifest, Saved
-from asyncckpt.format.pieces import ReadItem
+from asyncckpt.format.pieces import ReadItem, TensorInfo
+from asyncckpt.format.regions import Region
 from asyncckpt.load.plan import Span
 from asyncckpt.load.sources.crcs import PartialCrcs
 from asyncckpt.storage import Storage
@@ -37,6 +38,9 @@ class CheckpointSource(Protocol):
 
     def read_blocks(self, file: Any, start: int, out: memoryview) -> None:
         """Read and check blocks of a span's ``file``."""
+
+    def are_equal(self, one: TensorInfo, other: TensorInfo, region: Region) -> bool:
+        """Whether their checksums show, with no read, that both hold the same there."""
 
     def partial_crcs(self) -> PartialCrcs:
         """Return what was read so far, but can be checked only with other ranks'."""

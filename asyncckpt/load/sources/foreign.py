@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cache
 from math import prod
 
@@ -22,8 +23,8 @@ from asyncckpt.format.dtypes import ITEMSIZE, WIDEST
 from asyncckpt.format.limits import MAX_INT, MAX_RANKS
 from asyncckpt.format.manifest import IMPORTED, Index, IndexFile, Manifest, Saved
 from asyncckpt.format.names import index_name
-from asyncckpt.format.pieces import Component, ReadItem
-from asyncckpt.format.regions import overlap, whole
+from asyncckpt.format.pieces import Component, ReadItem, TensorInfo
+from asyncckpt.format.regions import Region, overlap, whole
 from asyncckpt.format.shards import PAGE
 from asyncckpt.load.plan import ReadCopy, Span, join_copies, live_strides
 from asyncckpt.load.sources import archives
@@ -110,7 +111,11 @@ class ForeignSource:
         in_parallel(self.index, set(ranks), self.storage.concurrency)
 
     def plan(self, items: Sequence[ReadItem]) -> list[Span]:
-        wanted = [(item, self._parts(item)) for item in items if item.region.numel]
+        wanted = [
+            (item, self._parts(item.tensor, item.region))
+            for item in items
+            if item.region.numel
+        ]
         needed = (part.archive for _, parts in wanted for part in parts)
         archives.open_all(dict.fromkeys(filter(None, needed)))
         by_blob = defaultdict(list)
@@ -129,10 +134,24 @@ class ForeignSource:
             )
         ]
 
-    def _parts(self, item: ReadItem) -> list[Part]:
-        tensor = self._refs[item.tensor.name]
-        assert isinstance(tensor, WholeTensor | CutTensor)
-        return [part for part in tensor.parts(item.region) if part.region.numel]
+    def are_equal(self, one: TensorInfo, other: TensorInfo, region: Region) -> bool:
+        def checksums(tensor: TensorInfo) -> list[tuple[Region, WholeTensor]]:
+            parts = self._parts(tensor, region)
+            archives.open_all(filter(None, (part.archive for part in parts)))
+            found = ((part.region, part.locate()) for part in parts)
+            return [
+                (r, replace(t, blob=Blob("", 0, t.blob.size, t.blob.crc)))
+                for r, t in found
+            ]
+
+        ours = checksums(one)
+        has_crcs = all(stored.blob.crc is not None for _, stored in ours)
+        return has_crcs and one.shape == other.shape and ours == checksums(other)
+
+    def _parts(self, tensor: TensorInfo, region: Region) -> list[Part]:
+        stored = self._refs[tensor.name]
+        assert isinstance(stored, WholeTensor | CutTensor)
+        return [part for part in stored.parts(region) if part.region.numel]
 
     def read_blocks(self, file: Blob, start: int, out: memoryview) -> None:
         def read() -> None:

@@ -23,7 +23,8 @@ from asyncckpt.format.manifest import (
     decode_index,
 )
 from asyncckpt.format.names import MANIFEST, attachment_path, whole_path
-from asyncckpt.format.pieces import ReadItem
+from asyncckpt.format.pieces import ReadItem, TensorInfo
+from asyncckpt.format.regions import Region
 from asyncckpt.load.plan import Span, holders, plan_spans
 from asyncckpt.load.sources.base import requests
 from asyncckpt.load.sources.crcs import PartialCrcs
@@ -103,6 +104,9 @@ class Reader:
                 raise DamagedCheckpointError(
                     f"{file.name} has {entry.size} bytes, and should have {file.size}"
                 )
+
+    def are_equal(self, one: TensorInfo, other: TensorInfo, region: Region) -> bool:
+        return one == other  # A hash covers a block, and not a tensor.
 
     def partial_crcs(self) -> PartialCrcs:
         return PartialCrcs()  # Each of our blocks has a hash of its own.
