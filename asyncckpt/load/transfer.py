@@ -6,7 +6,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.threads import in_parallel
 
 WINDOW_BYTES = 256 << 20  # of buffer, where not everything is held at once
+_BATCH_BYTES = 8 << 20
+_Read = tuple[int, Any, int, memoryview]  # a span's number, its file, and a range
 
 
 def window_bytes(spans: Sequence[Span]) -> int:
@@ -53,14 +55,27 @@ def fetch(
             if not left[number]:
                 arrived(number)
 
-    def read(request: tuple[int, object, int, memoryview]) -> None:
-        reader.read_blocks(*request[1:])
-        done.append(request[0])
+    def read(batch: list[_Read]) -> None:
+        reader.read_several([request[1:] for request in batch])
+        done.extend(request[0] for request in batch)
         if threading.current_thread() is caller:
             tell()
 
-    in_parallel(read, reads, reader.storage.read_concurrency)
+    # A bucket needs many requests in flight. A disk gains from fewer, larger calls.
+    least = _BATCH_BYTES if reader.storage.location.is_local else 0
+    in_parallel(read, _grouped(reads, least), reader.storage.read_concurrency)
     tell()
+
+
+def _grouped(reads: list[_Read], least_bytes: int) -> Iterator[list[_Read]]:
+    batch, size = [], 0
+    for read in reads:
+        batch.append(read)
+        if (size := size + len(read[3])) >= least_bytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def receive(reader: CheckpointSource, spans: Sequence[Span], buffer: Buffer) -> None:
@@ -116,7 +131,9 @@ def _awaiting_gpus() -> Iterator[set[torch.device]]:
 def _fill(
     span: Span, shift: int, buffer: Buffer, gpus: set[torch.device], *, live: bool
 ) -> None:
-    typed = cache(lambda name: buffer.typed(torch_dtype(carrier(name))))
+    def typed(name: str) -> Tensor:
+        return buffer.typed(torch_dtype(carrier(name)))
+
     for copy in span.copies:
         item, move = copy.item, copy.move
         # Pin now even for a later copy, while storage is still busy.
@@ -138,8 +155,9 @@ def _fill(
             target = target.view(torch.uint8)
             source = typed("uint8")[shift + copy.start : shift + copy.stop]
         else:
-            at = typed(name).storage_offset() + (shift + copy.start) // ITEMSIZE[name]
-            source = typed(name).as_strided(size, move.stored_strides, at)
+            source = typed(name)
+            at = source.storage_offset() + (shift + copy.start) // ITEMSIZE[name]
+            source = source.as_strided(size, move.stored_strides, at)
         if target.is_cuda:
             for host, gpu in pinning.split(source, target):
                 gpu.copy_(host, non_blocking=True)

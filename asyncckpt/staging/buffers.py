@@ -52,6 +52,7 @@ class Buffer:
         self.pins: Any = None
         self.unpin: Callable[[], object] | None = None
         self.views: Any = None  # the last save's views of it, while its headers hold
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
 
     @cached_property
     def tensor(self) -> torch.Tensor:
@@ -63,8 +64,10 @@ class Buffer:
     def typed(self, dtype: torch.dtype) -> torch.Tensor:
         import torch
 
-        with torch.inference_mode(False):
-            return self.tensor.view(dtype)
+        if dtype not in self._typed:
+            with torch.inference_mode(False):
+                self._typed[dtype] = self.tensor.view(dtype)
+        return self._typed[dtype]
 
     def free(self) -> None:
         if self.unpin:

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_map_only
 
 from asyncckpt import AsyncCheckpointer, DamagedCheckpointError, UnsupportedStateError
-from asyncckpt.storage import Storage
+from asyncckpt.storage.local import LocalBackend
 from tests.foreign.accelerate_runs import Recipe, Run, assert_same
 from tests.foreign.fixtures.dcp import write as fixtures
 from tests.support import moe, pipelines
@@ -147,13 +147,13 @@ def save_wide(root):
 
 
 def read_a_share(root):
-    (model, optimizer), sizes, read_into = wide(1), [], Storage.read_into
+    (model, optimizer), sizes, read_into = wide(1), [], LocalBackend.read_into
 
-    def counted(storage, name, offset, out):
+    def counted(storage, name, offset, out, watchdog):
         sizes.append(len(out))
-        read_into(storage, name, offset, out)
+        read_into(storage, name, offset, out, watchdog)
 
-    with mock.patch.object(Storage, "read_into", counted):
+    with mock.patch.object(LocalBackend, "read_into", counted):
         notes = load({"model": model, "optimizer": optimizer}, root / "wide").notes
     assert not any("CRC" in note or "checksum" in note for note in notes)
     assert 24 * MIB <= sum(sizes) < 25 * MIB

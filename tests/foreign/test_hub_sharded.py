@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from asyncckpt import AsyncCheckpointer
-from asyncckpt.storage import Storage
+from asyncckpt.storage.local import LocalBackend
 from tests.exporting.helpers import logits, moe, scramble
 from tests.foreign.hub_models import MODELS, fresh, load, on_meta, publish
 from tests.layouts.test_experts import LAYOUTS
@@ -91,13 +91,13 @@ def into_adapters(folder, adapter):
 
 
 def share_read(folder):
-    ours, sizes, read = fsdp2(on_meta(pretrained(folder))), [], Storage.read_into
+    ours, sizes, read = fsdp2(on_meta(pretrained(folder))), [], LocalBackend.read_into
 
     def counted(storage, name, at, out, *args, **options):
         sizes.append(len(out))
         return read(storage, name, at, out, *args, **options)
 
-    with mock.patch.object(Storage, "read_into", counted):
+    with mock.patch.object(LocalBackend, "read_into", counted):
         load(ours, folder)
     share = sum(sizes) / (folder / "model.safetensors").stat().st_size
     assert 0.9 < share * dist.get_world_size() < 1.15

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from asyncckpt import AsyncCheckpointer, DamagedCheckpointError, MismatchError
-from asyncckpt.storage import Storage
+from asyncckpt.storage.local import LocalBackend
 from tests.support.dcp_loops import Models, Optimizers
 from tests.support.ranks import run_ranks
 
@@ -35,18 +35,18 @@ def trained():
 
 
 def a_crc_is_checked_between_them(folder):
-    model, sizes, read_into = fully_shard(wide(1)), [], Storage.read_into
+    model, sizes, read_into = fully_shard(wide(1)), [], LocalBackend.read_into
     checkpointer = AsyncCheckpointer({"model": model}, folder / "run")
     for path in ("flipped.pt", "parent"):
         with pytest.raises(DamagedCheckpointError, match=r"flipped\.pt .* its CRC"):
             checkpointer.load(folder / path)
     assert torch.equal(model.weight.full_tensor(), wide(1).weight)
 
-    def counted(storage, name, offset, out):
+    def counted(storage, name, offset, out, watchdog):
         sizes.append(len(out))
-        read_into(storage, name, offset, out)
+        read_into(storage, name, offset, out, watchdog)
 
-    with mock.patch.object(Storage, "read_into", counted):
+    with mock.patch.object(LocalBackend, "read_into", counted):
         assert checkpointer.load(folder / "wide.pt").notes == ()
     assert torch.equal(model.weight.full_tensor(), wide(0).weight)
     assert 4 * MIB <= sum(sizes) < 5 * MIB

@@ -39,6 +39,9 @@ class CheckpointSource(Protocol):
     def read_blocks(self, file: Any, start: int, out: memoryview) -> None:
         """Read and check blocks of a span's ``file``."""
 
+    def read_several(self, reads: Sequence[tuple[Any, int, memoryview]]) -> None:
+        """`read_blocks` for each, at less cost where they are small."""
+
     def are_equal(self, one: TensorInfo, other: TensorInfo, region: Region) -> bool:
         """Whether their checksums show, with no read, that both hold the same there."""
 

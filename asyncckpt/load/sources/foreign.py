@@ -154,14 +154,21 @@ class ForeignSource:
         return [part for part in stored.parts(region) if part.region.numel]
 
     def read_blocks(self, file: Blob, start: int, out: memoryview) -> None:
-        def read() -> None:
-            self.storage.read_into(file.file, file.at + start, out)
-            self._crcs.see(file, start, out)
+        self.read_several([(file, start, out)])
 
-        if file.data is None:
-            rereading(read)
-        else:
-            out[:] = file.data[start : start + len(out)]
+    def read_several(self, reads: Sequence[tuple[Blob, int, memoryview]]) -> None:
+        def read() -> None:
+            self.storage.read_ranges(
+                [(b.file, b.at + at, out) for b, at, out in unread]
+            )
+            for each in unread:
+                self._crcs.see(*each)
+
+        unread = [each for each in reads if each[0].data is None]
+        rereading(read)
+        for blob, start, out in reads:
+            if blob.data is not None:
+                out[:] = blob.data[start : start + len(out)]
 
     def partial_crcs(self) -> PartialCrcs:
         return self._crcs.partial()

@@ -116,6 +116,10 @@ class Reader:
     ) -> None:
         rereading(partial(self._read_blocks, file, start, out))
 
+    def read_several(self, reads: Sequence[tuple[ShardFile, int, memoryview]]) -> None:
+        for read in reads:
+            self.read_blocks(*read)
+
     def _read_blocks(
         self, file: ShardFile | Attachment, start: int, out: memoryview
     ) -> None:
