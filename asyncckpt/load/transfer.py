@@ -199,9 +199,8 @@ def _serves_live(span: Span) -> bool:
 
 
 class StagedLoad:
-    """Holds what live tensors get in a buffer, checked, until the ranks have voted.
+    """Holds a rank's share in a buffer, checked, until the ranks have voted.
 
-    What new tensors get only passes through it: fresh pages cost more than a read.
     ``save_bytes`` is what a save will need, so that one buffer can serve both.
     """
 
@@ -216,8 +215,7 @@ class StagedLoad:
             fresh, "The state that this job has no tensors for yet", mapped=True
         )
         self._spans = reader.plan(items)
-        passing = [span for span in self._spans if not _serves_live(span)]
-        total = max(buffer_bytes(self._held()), window_bytes(passing))
+        total = max(buffer_bytes(self._held()), window_bytes(self._passing()))
         buffer = pool.take(total)
         if buffer is None:
             # A later save fills this buffer with no further check, so its whole size
@@ -237,12 +235,21 @@ class StagedLoad:
         self._used_bytes = min(total, buffer.nbytes)
 
     def _held(self) -> list[Span]:
-        return list(filter(_serves_live, self._spans))
+        return [span for span in self._spans if not self._passes(span)]
+
+    def _passing(self) -> list[Span]:
+        return list(filter(self._passes, self._spans))
+
+    def _passes(self, span: Span) -> bool:
+        """Whether it needs only a window, which spares faulting in the whole buffer.
+
+        Our own spans are whole files, too few in a window to keep storage busy.
+        """
+        return self._reader.manifest.is_imported and not _serves_live(span)
 
     def read_and_check(self) -> None:
         """Read and check everything. Fill only the memory that nothing uses yet."""
-        passing = [span for span in self._spans if not _serves_live(span)]
-        for spans in (passing, self._held()):
+        for spans in filter(None, (self._passing(), self._held())):
             for batch in batches(spans, self._used_bytes):
                 receive(self._reader, batch, self._buffer)
 
@@ -250,7 +257,8 @@ class StagedLoad:
         if self._holds_all:
             fill(self._held(), self._buffer, live=True)
             return
-        for batch in batches(self._held(), self._buffer.nbytes):
+        spans = list(filter(_serves_live, self._spans))
+        for batch in batches(spans, self._buffer.nbytes):
             try:
                 fetch(self._reader, batch, self._buffer)
             except CheckpointError as error:
