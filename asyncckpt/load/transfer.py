@@ -249,9 +249,9 @@ class StagedLoad:
 
     def read_and_check(self) -> None:
         """Read and check everything. Fill only the memory that nothing uses yet."""
-        for spans in filter(None, (self._passing(), self._held())):
-            for batch in batches(spans, self._used_bytes):
-                receive(self._reader, batch, self._buffer)
+        passing = batches(self._passing(), self._used_bytes)
+        for batch in (*passing, *batches(self._held(), self._buffer.nbytes)):
+            receive(self._reader, batch, self._buffer)
 
     def copy_to_live_tensors(self) -> None:
         if self._holds_all:
