@@ -44,7 +44,8 @@ def compare(
     objects = first.manifest.components | second.manifest.components
     chosen = list(filter(is_selected, objects))
     result = Comparison(len(chosen))
-    if first.manifest.is_imported or second.manifest.is_imported:
+    is_imported = first.manifest.is_imported or second.manifest.is_imported
+    if is_imported:
         sides = forms.align(first, second)
         ones, others = (_comparable(*pair, chosen) for pair in (sides, sides[::-1]))
         states = [_compare_forms(name, *sides, result) for name in chosen]
@@ -67,7 +68,6 @@ def compare(
             if one and other and not found[name, rank]:
                 pairs.setdefault((one, other), []).append((name, rank))
     tallies = tally_pairs(first, second, list(pairs), progress)
-    is_imported = first.manifest.is_imported or second.manifest.is_imported
     for (pair, tied), tally in zip(pairs.items(), tallies, strict=True):
         # One tool counts steps in an integer, and another in a float.
         is_count = is_imported and "counter" in (pair[0].kind, pair[1].kind)

@@ -20,7 +20,7 @@ _ELEMENTS_AT_ONCE = 1 << 20  # Each is held several times over, in double precis
 
 @dataclass
 class Difference:
-    """``kind`` is added, removed, shape, dtype, values, state or per-rank."""
+    """``kind`` is added, removed, shape, dtype, values, state, per-rank or unread."""
 
     name: str
     kind: str

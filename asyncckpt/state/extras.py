@@ -13,8 +13,10 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from asyncckpt import rng
 from asyncckpt.log import logger
 from asyncckpt.state.guard import Subtree, storage_id
+from asyncckpt.state.job import Job
 from asyncckpt.state.models import ModelView
 from asyncckpt.state.own_code import CustomModule
 from asyncckpt.strategies import local_of
@@ -53,6 +55,17 @@ def read_extras(view: ModelView, layout: Layout) -> Extras:
         if custom.adds_state:
             _read_module(extras, custom)
     return extras
+
+
+def extras_now(job: Job, view: ModelView) -> Extras | None:
+    """What a model's saving code gives, unless that needs a first step or a load."""
+    if not view.custom_modules:
+        return Extras()
+    try:
+        with rng.unchanged(job.device):
+            return read_extras(view, job.layout)
+    except Exception:
+        return None
 
 
 @cache

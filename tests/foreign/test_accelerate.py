@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from asyncckpt.load.sources import accelerate
 from asyncckpt.load.sources.files import Files
 from asyncckpt.storage import Location, Storage
 from tests.foreign.accelerate_runs import Recipe, Run, assert_same
-from tests.support.accelerators import forget_accelerate, make_accelerator
+from tests.support.accelerators import make_accelerator
 from tests.support.ranks import run_ranks
 
 UPDATES = 3
@@ -38,12 +37,7 @@ MORE_WRITERS = [
 ]
 TARGETS = [Recipe("zero3", "fp16"), Recipe("fsdp2"), Recipe("zero1"), Recipe("fsdp1")]
 
-
-@pytest.fixture(autouse=True)
-def _own_accelerate():
-    with mock.patch.dict("os.environ"):
-        yield
-    forget_accelerate()
+pytestmark = pytest.mark.usefixtures("own_accelerate")
 
 
 def load(source, folder, **options):

@@ -23,7 +23,7 @@ from asyncckpt.storage.local import LocalBackend
 from tests.foreign.accelerate_runs import Recipe, Run, assert_same
 from tests.foreign.fixtures.dcp import write as fixtures
 from tests.support import moe, pipelines
-from tests.support.accelerators import forget_accelerate, make_accelerator
+from tests.support.accelerators import make_accelerator
 from tests.support.dcp_loops import AppState, Models, Optimizers
 from tests.support.pipelines import Job, Plan
 from tests.support.ranks import run_ranks
@@ -32,12 +32,7 @@ from tests.support.servers import BUCKET
 UPDATES, MIB = 3, 1 << 20
 FIXTURES = sorted(Path(fixtures.__file__).parent.glob("torch-*"))
 
-
-@pytest.fixture(autouse=True)
-def _own_accelerate():
-    with mock.patch.dict("os.environ"):
-        yield
-    forget_accelerate()
+pytestmark = pytest.mark.usefixtures("own_accelerate")
 
 
 def load(source, folder, **options):

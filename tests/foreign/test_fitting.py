@@ -49,16 +49,6 @@ class Job(dict):
         return copy.deepcopy({name: obj.state_dict() for name, obj in self.items()})
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(state, source, **options):
-        torch.save(state, tmp_path / "old.pt")
-        with AsyncCheckpointer(source, tmp_path / "run") as checkpointer:
-            return checkpointer.load(tmp_path / "old.pt", **options)
-
-    return load
-
-
 def assert_equal(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 

@@ -34,16 +34,6 @@ def assert_equal(one, other):
     )
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(state, source, **options):
-        torch.save(state, tmp_path / "old.pt")
-        with AsyncCheckpointer(source, tmp_path / "run") as checkpointer:
-            return checkpointer.load(tmp_path / "old.pt", **options)
-
-    return load
-
-
 def test_an_average_is_never_taken_for_the_model(load, tmp_path):
     model, average, live = net(0), net(1).state_dict(), net(2)
     load({"state_dict": model.state_dict(), "ema": {"model": average}}, {"model": live})

@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from asyncckpt.storage import Location, Storage
 from tests.foreign.accelerate_runs import Recipe, Run, assert_same, gather, on_the_cpu
 from tests.integrations import trainers
 from tests.support import moe
-from tests.support.accelerators import forget_accelerate
 from tests.support.ranks import run_ranks
 
 STEPS, WARMUP = 2, 10
@@ -30,12 +28,7 @@ RECIPES = [
     Recipe("zero3", "bf16"),
 ]
 
-
-@pytest.fixture(autouse=True)
-def _own_accelerate():
-    with mock.patch.dict("os.environ"):
-        yield
-    forget_accelerate()
+pytestmark = pytest.mark.usefixtures("own_accelerate")
 
 
 def train(folder, recipe, make_model, **arguments):

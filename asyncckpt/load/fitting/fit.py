@@ -130,7 +130,9 @@ class Fit:
         self._name_registered()
         self.notes += imported.notes
         self.unreadable = imported.unreadable
-        self._matching = Matching(self.job, self.asked, self.found, self._overlap)
+        self._matching = Matching(
+            self.job, self.asked, self.found, self._overlap, self.notes
+        )
         self.optimizer = cache(self._optimizer)
 
     def choose(
@@ -142,8 +144,6 @@ class Fit:
         except AmbiguousError as error:
             self.refuse(name, "Ambiguous", str(error))
             return None
-        self.notes += self._matching.notes
-        self._matching.notes.clear()
         if chosen:
             self.taken[chosen.name] = chosen
         return chosen

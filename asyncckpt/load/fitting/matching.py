@@ -25,11 +25,16 @@ class AmbiguousError(Exception):
 
 class Matching:
     def __init__(
-        self, job: Job, asked: Collection[str], found: list[StateDict], overlap: Overlap
+        self,
+        job: Job,
+        asked: Collection[str],
+        found: list[StateDict],
+        overlap: Overlap,
+        notes: list[str],
     ) -> None:
         self._job, self._asked, self._found, self._overlap = job, asked, found, overlap
         self._chosen: dict[tuple[str, str], StateDict] = {}  # by live name and kind
-        self.notes: list[str] = []
+        self._notes = notes  # gets a line for each choice among equals
 
     def choose(
         self, name: str, kind: str, keys: Collection[str], part: int
@@ -41,8 +46,9 @@ class Matching:
             theirs = {each for other in others for each in self._named(other, kind)}
             pool = [f for f in self._found if f.kind == kind and f not in theirs]
             rivals = [other for other in others if not self._named(other, kind)]
-        if best := max((self._overlap(each, keys) for each in pool), default=0):
-            pool = [each for each in pool if self._overlap(each, keys) == best]
+        overlaps = [self._overlap(each, keys) for each in pool]
+        if best := max(overlaps, default=0):
+            pool = [each for each, n in zip(pool, overlaps, strict=True) if n == best]
             rivals = [r for r in rivals if self._could_take(r, pool, best)]
         if len(kin := self._beside_owner(name, kind, pool)) == 1:
             pool, rivals = kin, []
@@ -51,7 +57,7 @@ class Matching:
         chosen = pool[0]
         if rivals or len(pool) > 1:
             chosen = self._among_equals(name, kind, pool, rivals, part)
-            self.notes.append(f"{name} was given the checkpoint's {chosen.name}.")
+            self._notes.append(f"{name} was given the checkpoint's {chosen.name}.")
         self._chosen[name, kind] = chosen
         return chosen
 

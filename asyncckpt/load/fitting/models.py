@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
-from asyncckpt import rng
 from asyncckpt.errors import format_truncated
 from asyncckpt.format.conversion import Weight, weights_in
 from asyncckpt.format.pieces import Component, Kind
 from asyncckpt.format.values import TensorRef
 from asyncckpt.load.fitting import hub
 from asyncckpt.load.fitting.fit import UNREADABLE, Fit, StoredRef, converted
+from asyncckpt.load.fitting.hub_models import live_params
 from asyncckpt.load.sources.builder import ValuePacker
 from asyncckpt.load.sources.imported import unread_in, weights_of
 from asyncckpt.load.sources.state_dicts import StateDict, unwrapped_key
-from asyncckpt.state.extras import Extras, read_extras
+from asyncckpt.state.extras import Extras, extras_now
 from asyncckpt.state.launch import plain
 from asyncckpt.state.models import ModelView, digest_of_names
 from asyncckpt.state.restore.models import UNEXPECTED
@@ -30,10 +29,7 @@ def fit_model(fit: Fit, view: ModelView) -> None:
     found = fit.choose(name, "model", keys, view.part)
     if found is None:
         return
-    extras = Extras()
-    # A module's saving code may need a first step, and then tells nothing.
-    with suppress(Exception), rng.unchanged(fit.job.device):
-        extras = read_extras(view, fit.job.layout)
+    extras = extras_now(fit.job, view) or Extras()
     entries = model_entries(fit, found, name, keys, view)
     omitted = hub.may_lack(view, entries.keys())
     for prefix, listed in extras.keys.items():
@@ -70,9 +66,7 @@ def _older_versions(fit: Fit, found: StateDict, view: ModelView) -> dict[str, An
 
 
 def keys_of(view: ModelView) -> set[str]:
-    params = (*view.weights, *view.buffers)
-    names = (name for param in params for name in (param.name, *param.aliases))
-    return {n[len(view.name) + 1 :] for n in names if n.startswith(f"{view.name}/")}
+    return set(live_params(view))
 
 
 def model_entries(
@@ -83,12 +77,12 @@ def model_entries(
     own, places = fit.live_keys(saved, keys), {key: at for at, key in enumerate(saved)}
     entries = {live: saved[key] for live, key in own.items()}
     fit.places |= {live: places[key] for live, key in own.items()}
+    if view is None:
+        return entries
     tensors = {
         key: each for key, each in entries.items() if isinstance(each, StoredRef)
     }
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
-    if view is None:
-        return entries
     export = fit.export_of(found)
     if changed := hub.adapter_misfits(view, export):
         fit.misfits["The adapter's settings differ"] += changed

@@ -94,6 +94,10 @@ class Files:
             )
         return read_blobs(self.storage, [blob])[0]
 
+    def tag(self, name: str = "latest") -> str:
+        """Return the folder's name that DeepSpeed keeps in such a file."""
+        return self.read(name, 4096).decode(errors="replace").strip()
+
     def json(self, name: str, schema: type[_T]) -> _T:
         return parse_json(self.read(name), schema, self.path(name))
 

@@ -140,7 +140,7 @@ def _chosen(files: Files, step: int | None) -> str | None:
     """Return the child that holds the checkpoint that is asked for, if any."""
     numbered = _numbered(files)
     if step is None and (latest := next(filter(files.has_file, _LATEST), None)):
-        tag = files.read(latest, 4096).decode(errors="replace").strip()
+        tag = files.tag(latest)
         if numbered or files.has_folder(tag):
             return tag
     if not numbered:

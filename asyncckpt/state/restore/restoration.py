@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from asyncckpt import rng
 from asyncckpt.errors import (
     CheckpointError,
     MismatchError,
@@ -18,7 +17,7 @@ from asyncckpt.errors import (
 from asyncckpt.format.manifest import Saved
 from asyncckpt.format.pieces import ReadItem
 from asyncckpt.format.renames import Renames, suggest_rule
-from asyncckpt.state.extras import Extras, read_extras
+from asyncckpt.state.extras import extras_now
 from asyncckpt.state.held import memory_of
 from asyncckpt.state.job import Job
 from asyncckpt.state.models import ModelView
@@ -68,7 +67,7 @@ class Restoration:
             return only is None or name in only
 
         self._extras = [
-            _extras_now(job, v) if is_asked(v.name) else None for v in job.models
+            extras_now(job, v) if is_asked(v.name) else None for v in job.models
         ]
         if any(extras and extras.replaced_tensors for extras in self._extras):
             job = job.again()
@@ -315,14 +314,3 @@ def _as_saved(job: Job, saved: Saved) -> Job:
         job.objects.remove(member)
         job.add_optimizer(member)
     return job
-
-
-def _extras_now(job: Job, view: ModelView) -> Extras | None:
-    """What a model's saving code gives, unless that needs a first step or a load."""
-    if not view.custom_modules:
-        return Extras()
-    try:
-        with rng.unchanged(job.device):
-            return read_extras(view, job.layout)
-    except Exception:
-        return None

@@ -21,7 +21,7 @@ from asyncckpt.load.sources.accelerate.listing import (
 )
 from asyncckpt.load.sources.accelerate.models import add, add_models, read_sharded
 from asyncckpt.load.sources.archives import Archive, open_all
-from asyncckpt.load.sources.contents import Contents
+from asyncckpt.load.sources.contents import SAVE_STATE, Contents
 from asyncckpt.load.sources.files import Files
 
 __all__ = ["read", "recognises"]
@@ -29,7 +29,7 @@ __all__ = ["read", "recognises"]
 
 def read(files: Files) -> Contents:
     listing = AccelerateFiles(files)
-    tool = "transformers' Trainer" if listing.is_trainer else "accelerate's save_state"
+    tool = "transformers' Trainer" if listing.is_trainer else SAVE_STATE
     contents, generators = Contents(tool, {}), Generators(listing)
     progress = _trainer_state(files) if listing.is_trainer else None
     add_models(listing, contents)

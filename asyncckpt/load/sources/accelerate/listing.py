@@ -101,19 +101,16 @@ class AccelerateFiles:
     def optimizer_name(self) -> str:
         """Return what the first optimizer's file or folder would be called."""
         if self.is_trainer and self.files.has_file("latest"):
-            return self._latest()
+            return self.files.tag()
         if self.fsdp and self.files.has_folder(self.fsdp[0]):
             return "optimizer_0"
         return "optimizer.pt" if self.is_trainer and not self.fsdp else "optimizer.bin"
-
-    def _latest(self) -> str:
-        return self.files.read("latest", 4096).decode(errors="replace").strip()
 
     def _trainers_engine(self) -> list[tuple[int, str]]:
         tags = _matching(self.files, _TRAINERS_ENGINE)
         tags = [tag for tag in tags if self.files.has_folder(tag[1])]
         if tags and self.files.has_file("latest"):
-            return [(0, self._latest())]
+            return [(0, self.files.tag())]
         return tags
 
     def _by_number(self, found: list[tuple[int, str]]) -> dict[int, str]:

@@ -116,6 +116,6 @@ def _lost_model(files: Files) -> str:
     if files.has_folder("optimizer_0"):
         return "pytorch_model_fsdp_0"
     if files.has_file("latest"):
-        return files.read("latest", 4096).decode(errors="replace").strip()
+        return files.tag()
     is_adapter = files.has_file(configs.ADAPTER_CONFIG)
     return "adapter_model.safetensors" if is_adapter else "model.safetensors"
