@@ -11,7 +11,13 @@ from asyncckpt.data import Batches
 from asyncckpt.errors import UsageError, flag_of, seconds_of, whole_number
 from asyncckpt.format.best import Best
 from asyncckpt.load.checkpoint import Checkpoint
-from asyncckpt.runtime.options import Options, interval_of, request_of, retention_of
+from asyncckpt.runtime.options import (
+    Options,
+    host_memory_of,
+    interval_of,
+    request_of,
+    retention_of,
+)
 from asyncckpt.runtime.process import process
 from asyncckpt.runtime.run import Run
 from asyncckpt.runtime.signals import signals_of
@@ -51,6 +57,9 @@ class AsyncCheckpointer:
             on all, and ``preempted`` turns true.
         overlap: Copy the state beside the next forward and backward pass. Until its
             next step, nothing but the optimizer may change weights or moments.
+        host_memory: The most that a rank holds for staging, in bytes or as text such
+            as ``"8GiB"``. A larger share passes through a window of that size, and
+            training waits for all but its last part. By default, what fits.
         timeout: Seconds that storage or another rank may go without progress.
         arrival_timeout: Seconds for every rank to make the same call. By default 80%
             of the process group's timeout.
@@ -71,6 +80,7 @@ class AsyncCheckpointer:
         every: int | timedelta | None = None,
         preemption_signals: Iterable[int | str] = (),
         overlap: bool = False,
+        host_memory: int | str | None = None,
         timeout: float = 300.0,
         arrival_timeout: float | None = None,
         run_hooks: bool = False,
@@ -87,6 +97,7 @@ class AsyncCheckpointer:
                 flag_of(overlap, "overlap"),
                 flag_of(run_hooks, "run_hooks"),
                 on_commit,
+                host_memory_of(host_memory),
             ),
             interval_of(every),
             signals_of(preemption_signals),

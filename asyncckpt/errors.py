@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -132,6 +133,21 @@ def seconds_of(value: object, name: str) -> float:
     ):
         return min(float(seconds), _FOREVER)
     raise UsageError(f"{name} must be a finite time above 0 seconds, not {value!r}.")
+
+
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?")
+
+
+def bytes_of(size: object, name: str) -> int:
+    """An argument that is a number of bytes, or text such as ``8GiB``."""
+    if isinstance(size, str):
+        if not (match := _SIZE.fullmatch(size.strip().upper())):
+            raise UsageError(
+                f"{name} must be a size such as 5GB or 500MiB, not {size!r}."
+            )
+        power = " KMGT".index(match[2] or " ")
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return whole_number(size, name, 1)
 
 
 def flag_of(value: object, name: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -13,8 +12,8 @@ from asyncckpt.errors import (
     DamagedCheckpointError,
     StorageError,
     UsageError,
+    bytes_of,
     format_truncated,
-    whole_number,
 )
 from asyncckpt.exporting.elements import Elements
 from asyncckpt.exporting.find import find_model
@@ -34,7 +33,6 @@ from asyncckpt.storage.drafts import open_drafts
 if TYPE_CHECKING:
     import torch
 
-_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?")
 _FLUSH_BYTES = 16 << 20
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
@@ -84,7 +82,7 @@ def export_options(
 ) -> ExportOptions:
     _require_bool(original_format, "original_format")
     return ExportOptions(
-        _dtype_name(dtype), _byte_count(max_shard_size), original_format
+        _dtype_name(dtype), bytes_of(max_shard_size, "max_shard_size"), original_format
     )
 
 
@@ -189,15 +187,3 @@ def _dtype_name(dtype: torch.dtype | str | None) -> str | None:
             f"dtype must be bfloat16, float16, float32 or float64, not {dtype!r}."
         )
     return name
-
-
-def _byte_count(size: int | str) -> int:
-    if isinstance(size, str):
-        match = _SIZE.fullmatch(size.strip().upper())
-        if not match:
-            raise UsageError(
-                f"max_shard_size must be a size such as 5GB or 500MiB, not {size!r}."
-            )
-        power = " KMGT".index(match[2] or " ")
-        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    return whole_number(size, "max_shard_size", 1)

@@ -65,6 +65,7 @@ class LoadContext:
     partial_loads: PartialLoads
     run_hooks: bool
     take_files: Callable[[CheckpointSource], None] | None  # an integration's hook
+    host_memory: int | None
     # The load fills in these two, even if it fails or finds nothing.
     damaged: dict[str, str] = field(default_factory=dict)  # the reason, by folder
     seen: KnownFolders | None = None  # on rank 0, if it loads from its own run

@@ -11,15 +11,19 @@ from typing import Any, cast
 
 from asyncckpt.distributed import Timeouts
 from asyncckpt.distributed.peers import Peers, check_group
-from asyncckpt.errors import UsageError, flag_of, seconds_of, whole_number
+from asyncckpt.errors import UsageError, bytes_of, flag_of, seconds_of, whole_number
 from asyncckpt.format.best import Best
 from asyncckpt.format.renames import Renames
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
 from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.log import size_text
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.task import SaveOptions
 from asyncckpt.storage import Location
+
+# Below this, a number was most likely meant in another unit.
+LEAST_HOST_MEMORY = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,17 @@ def retention_of(keep_last: object, keep_every: object, keep_best: object) -> Re
         None if keep_every is None else whole_number(keep_every, "keep_every", 1),
         keep_best,
     )
+
+
+def host_memory_of(size: object) -> int | None:
+    if size is None:
+        return None
+    if (nbytes := bytes_of(size, "host_memory")) < LEAST_HOST_MEMORY:
+        raise UsageError(
+            f"host_memory must be at least {size_text(LEAST_HOST_MEMORY)}, and "
+            f'{size!r} is {size_text(nbytes)}. Give it a unit, as in "8GiB".'
+        )
+    return nbytes
 
 
 def interval_of(every: object) -> int | timedelta | None:

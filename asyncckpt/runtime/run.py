@@ -22,9 +22,8 @@ from asyncckpt.save import pipeline as saving
 from asyncckpt.save.pending import PendingSave, raise_first
 from asyncckpt.save.task import SaveContext, Saves, refuse_inside_on_commit
 from asyncckpt.staging.buffers import pool
-from asyncckpt.state.exports import describe_job
 from asyncckpt.state.hooks import Hooks
-from asyncckpt.state.job import Job, expected_bytes
+from asyncckpt.state.job import Job
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Location, Storage
 
@@ -101,6 +100,7 @@ class Run:
             self._process.partial_loads,
             options.save.run_hooks,
             options.take_files,
+            options.save.host_memory,
         )
         try:
             loaded = loading.load(context)
@@ -147,8 +147,7 @@ class Run:
                 peers = self._peers(options)
                 job = Job(source, self.positions, peers.rank, peers.ranks)
                 job.note_launch()
-                pool.warm(expected_bytes(job), job.device)
-                describe_job(job)  # or it would double the first save's stall
+                saving.warm(job, self.saves, options.save)
             except Exception as error:  # too early, or the first save will explain it
                 logger.debug("No buffer was prepared: %r", error)
 

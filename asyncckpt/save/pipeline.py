@@ -41,13 +41,15 @@ from asyncckpt.save import commit, prune
 from asyncckpt.save.attachments import store_late_files
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import Decision, Holdings, RankSets, Report, ReportRequest
-from asyncckpt.save.task import SaveContext, SaveOptions, SaveTask
+from asyncckpt.save.task import SaveContext, SaveOptions, Saves, SaveTask
 from asyncckpt.save.union import Union
 from asyncckpt.save.write import Ack, Staged, write_share
+from asyncckpt.staging.buffers import pool
 from asyncckpt.staging.snapshot import Snapshot
 from asyncckpt.state.capture import capture
+from asyncckpt.state.exports import describe_job
 from asyncckpt.state.hooks import Hooks
-from asyncckpt.state.job import Fence, Job
+from asyncckpt.state.job import Fence, Job, expected_bytes
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Folder, find_folders
 from asyncckpt.storage.for_save import Deletable, SaveStorage
@@ -73,6 +75,13 @@ class Committed(Struct, frozen=True):
     waited: float
     unequal: list[str]
     rank_0_is_gone: bool = False
+
+
+def warm(job: Job, saves: Saves, options: SaveOptions) -> None:
+    """Do ahead of the first save what would otherwise add to its stall."""
+    nbytes = expected_bytes(job)
+    pool.warm(min(nbytes, options.host_memory or nbytes), job.device)
+    describe_job(job)
 
 
 def start(

@@ -41,6 +41,7 @@ class SaveOptions:
     overlap: bool = False
     run_hooks: bool = False
     on_commit: Callable[[Checkpoint], object] | None = None
+    host_memory: int | None = None  # bytes
     late_files: LateFiles | None = None
 
 

@@ -44,7 +44,7 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             ``_async-checkpoints`` in ``output_dir``.
         checkpoint_options: For the ``AsyncCheckpointer``: ``storage_options``,
             ``keep_every``, ``every``, ``preemption_signals``, ``overlap``,
-            ``timeout``, ``arrival_timeout`` and ``on_commit``.
+            ``host_memory``, ``timeout``, ``arrival_timeout`` and ``on_commit``.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -24,6 +24,7 @@ _OPTIONS = (
     "every",
     "preemption_signals",
     "overlap",
+    "host_memory",
     "timeout",
     "arrival_timeout",
     "on_commit",
