@@ -52,7 +52,8 @@ class AsyncCheckpointer:
             ``keep_`` option keeps it. Without any, nothing is deleted.
         keep_every: Keep those whose step is a multiple of this.
         keep_best: Keep the best by a number in ``metadata``.
-        every: How often ``maybe_save`` saves: in steps, or as a ``timedelta``.
+        every: How often ``maybe_save`` saves: in steps, as a ``timedelta``, or as
+            the share of training time that saves may cost, such as ``"2%"``.
         preemption_signals: After one of these reaches any rank, ``maybe_save`` saves
             on all, and ``preempted`` turns true.
         overlap: Copy the state beside the next forward and backward pass. Until its
@@ -77,7 +78,7 @@ class AsyncCheckpointer:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | None = None,
-        every: int | timedelta | None = None,
+        every: int | timedelta | str | None = None,
         preemption_signals: Iterable[int | str] = (),
         overlap: bool = False,
         host_memory: int | str | None = None,
@@ -147,6 +148,7 @@ class AsyncCheckpointer:
         """Save if ``every`` is due or a signal came. Call it on all ranks, each step.
 
         An ordinary step involves no other rank. Within an accumulation it does nothing.
+        A save that is due by time or share is put off while another is in flight.
         """
         run, source, options = self._run, self._source, self._options
         if options.every is None and not options.signals:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,12 +19,14 @@ from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.log import size_text
+from asyncckpt.runtime.budget import Budget
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.task import SaveOptions
 from asyncckpt.storage import Location
 
 # Below this, a number was most likely meant in another unit.
 LEAST_HOST_MEMORY = 1 << 20
+_PERCENT = re.compile(r" *([0-9]+\.?[0-9]*|\.[0-9]+) *% *")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Options:
     storage_options: Mapping[str, Any] | None
     process_group: Any
     save: SaveOptions
-    every: int | timedelta | None
+    every: int | timedelta | Budget | None
     signals: tuple[Signals, ...]
     timeout: float
     arrival_timeout: float | None
@@ -73,12 +76,19 @@ def host_memory_of(size: object) -> int | None:
     return nbytes
 
 
-def interval_of(every: object) -> int | timedelta | None:
+def interval_of(every: object) -> int | timedelta | Budget | None:
+    if every is None:
+        return None
     if isinstance(every, timedelta):
         seconds_of(every, "every")
         return every
-    return (
-        None if every is None else whole_number(every, "every, if not a timedelta,", 1)
+    if not isinstance(every, str):
+        return whole_number(every, 'every, if not a timedelta or a share like "2%",', 1)
+    if (match := _PERCENT.fullmatch(every)) and 0 < float(match[1]) / 100 < 1:
+        return Budget(float(match[1]) / 100)
+    raise UsageError(
+        "every, as text, must be a share of training time above 0% and below 100%, "
+        f'as in "2%", not {every!r}. For an interval, give steps or a timedelta.'
     )
 
 

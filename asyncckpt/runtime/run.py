@@ -16,6 +16,7 @@ from asyncckpt.load import pipeline as loading
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
 from asyncckpt.log import logger
+from asyncckpt.runtime.ledger import Ledger
 from asyncckpt.runtime.options import Options
 from asyncckpt.runtime.schedule import Schedule
 from asyncckpt.save import pipeline as saving
@@ -38,7 +39,10 @@ class Run:
         self._process, self.location = process, location
         self.saves = Saves()
         self.positions = Positions()
-        self.schedule = Schedule(str(location), process.signals, process.peers)
+        self.ledger = Ledger(self.saves)
+        self.schedule = Schedule(
+            str(location), process.signals, process.peers, self.ledger
+        )
         self._warmed_for = 0  # how many objects the source had then
         self._warned_of_hooks = self._warned_of_position = False
         self._storage: tuple[object, Storage] | None = None
@@ -70,8 +74,9 @@ class Run:
             process.partial_loads,
         )
         try:
-            task = saving.start(context, step, metadata)
-            self.schedule.note(task.step)
+            with self.schedule.saving():
+                task = saving.start(context, step, metadata)
+                self.schedule.note(task.step)
         finally:
             if process.is_exiting:  # as in an `atexit` function: nothing else will wait
                 process.drain()
@@ -121,6 +126,7 @@ class Run:
             history.note_load(folder.name)
         if not request.only:
             self.schedule.note(checkpoint.step)
+        self.ledger.meter.restart(time.monotonic())
         seconds = time.monotonic() - started
         self.saves.metrics = metrics.of_load(checkpoint.step, loaded.nbytes, seconds)
         if peers.rank == 0:

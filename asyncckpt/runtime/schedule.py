@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 from asyncckpt.distributed.peers import PeerCache, Peers
@@ -11,12 +13,16 @@ from asyncckpt.errors import CheckpointError
 from asyncckpt.format import hashes
 from asyncckpt.interrupts import entry_point
 from asyncckpt.log import logger
+from asyncckpt.runtime.budget import Budget
+from asyncckpt.runtime.ledger import Ledger
 from asyncckpt.runtime.options import Options
 from asyncckpt.runtime.signals import Listener, SignalHandlers
 from asyncckpt.runtime.trigger import Boundaries, SaveReason, SaveTrigger
 
 # One signal reaches the ranks at different times, and some of them twice.
 _SAME_SIGNAL_SECONDS = 30.0
+# A longer wait for the lock means that the ranks were agreeing, which is a cost too.
+_NOTICED_SECONDS = 2e-4
 
 
 class StepPolicy:
@@ -34,10 +40,12 @@ class StepPolicy:
 
 
 class Schedule:
-    """Combines the step, the clock and signals. Only the last two need other ranks."""
+    """Combines the reasons to save. All but the step need the other ranks."""
 
-    def __init__(self, path: str, handlers: SignalHandlers, peers: PeerCache) -> None:
-        self._handlers, self._peers = handlers, peers
+    def __init__(
+        self, path: str, handlers: SignalHandlers, peers: PeerCache, ledger: Ledger
+    ) -> None:
+        self._handlers, self._peers, self._ledger = handlers, peers, ledger
         self.preempted = False
         self._channel = f"schedule/{hashes.digest(path.encode(errors='replace'))[:12]}"
         self._listener = Listener()
@@ -48,6 +56,9 @@ class Schedule:
         self._steps = StepPolicy(None)
         self._since = time.monotonic()  # the last save or load
         self._seconds: float | None = None  # on rank 0, whose clock decides
+        self._budget: Budget | None = None
+        self._affordable_at = math.inf  # infinite until the last save's cost is known
+        self._is_rank_0 = False
 
     def listen(self, options: Options) -> None:
         if options.signals:
@@ -61,27 +72,48 @@ class Schedule:
         """Record that a save or a load has brought the run to ``step``."""
         self._steps, self._since = StepPolicy(step), time.monotonic()
 
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Enclose a call of ``save``, which stands in for one agreed by the clock.
+
+        Ranks agree on no such save once any of them is in here, so all drop the same.
+        """
+        with self._ledger.saving():
+            with self._boundaries.lock:
+                self._boundaries.keep_only_signals()
+                self._affordable_at = math.inf
+            yield
+
     @entry_point
     def is_due(self, step: int, options: Options) -> bool:
         """Whether to save now. Call it once at each update boundary."""
-        every = options.every
+        every, ledger = options.every, self._ledger
         due = isinstance(every, int) and self._steps.is_due(step, every)
-        if not (options.signals or isinstance(every, timedelta)):
+        if not (options.signals or isinstance(every, timedelta | Budget)):
+            ledger.end_step()
             return due
         if not self._listening:
             self._handlers.listen(self._listener, options.signals)
         peers = self._peers.find(options.process_group, options.timeout)
+        self._is_rank_0 = peers.rank == 0
         if isinstance(every, timedelta) and peers.rank == 0:
             self._seconds = every.total_seconds()
+        if isinstance(every, Budget):
+            self._budget = every
         error = self._keep_trigger_running(peers, options) if peers.size > 1 else None
         # Count the boundary before raising anything, or this rank would lag for good.
         due |= self._pass_boundary(step, peers)
+        # Only now, so that a step with no save in flight lies between any two saves.
+        is_cost_known = not (due or ledger.is_in_flight)
+        ledger.end_step()
+        if self._budget and is_cost_known:
+            self._affordable_at = self._budget.due_at(ledger.meter)
         if error and not due:  # If a save is due, it will raise the same error.
             raise error
         return due
 
     def stop(self) -> None:
-        self._listening = False
+        self._listening, self._budget = False, None
         self._handlers.stop_listening(self._listener)
         self.stop_trigger()
         self.warn_if_unanswered()
@@ -101,10 +133,12 @@ class Schedule:
             )
 
     def _pass_boundary(self, step: int, peers: Peers) -> bool:
-        boundaries = self._boundaries
+        boundaries, asked = self._boundaries, time.monotonic()
         with boundaries.lock:
-            if peers.size == 1 and any(reason := self._reason()):
-                boundaries.agree(boundaries.passed, reason[1])
+            if (held := time.monotonic() - asked) > _NOTICED_SECONDS:
+                self._ledger.meter.hold(held)
+            if peers.size == 1 and (reason := self._reason()).is_wanted:
+                boundaries.agree(boundaries.passed, reason.signal)
             if not (due := boundaries.advance(step)):
                 return False
             self._since = time.monotonic()
@@ -136,9 +170,15 @@ class Schedule:
 
     def _reason(self) -> SaveReason:
         agreed = list(self._boundaries.agreed.values())
-        seconds = None if agreed else self._seconds
-        is_time = bool(seconds and time.monotonic() - self._since >= seconds)
-        return is_time, None if any(agreed) else self._unanswered()
+        signal, now = None if any(agreed) else self._unanswered(), time.monotonic()
+        if agreed or self._ledger.is_in_flight:
+            return SaveReason(signal, is_busy=True)
+        delay = max(self._affordable_at - now, 0.0) if self._budget else 0.0
+        if delay == math.inf:
+            return SaveReason(signal, is_busy=True)
+        is_time = bool(self._seconds and now - self._since >= self._seconds)
+        is_due = is_time or bool(self._budget and self._is_rank_0)
+        return SaveReason(signal, is_due, delay=delay)
 
     def _unanswered(self) -> str | None:
         for name, heard in self._listener.heard.copy().items():

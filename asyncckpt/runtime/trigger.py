@@ -2,7 +2,8 @@
 
 When a rank has a reason to save, the threads rendezvous. Each holds its training thread
 at the next update boundary, and reports the last one that it passed. All then save at
-the first boundary beyond the furthest, which no rank has passed yet.
+the first boundary beyond the furthest, which no rank has passed yet. Unless the reason
+is a signal, any rank may put the save off instead.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from asyncckpt.distributed import Call, Rendezvous, Timeouts, invitation_key
 from asyncckpt.distributed.peers import Peers, job_store
@@ -17,12 +19,37 @@ from asyncckpt.errors import CheckpointError, RankError, as_checkpoint_error
 from asyncckpt.interrupts import Mutex
 from asyncckpt.threads import Flag, Task
 
-# Whether a save is wanted because time is up, and the name of a signal that came.
-SaveReason = tuple[bool, str | None]
+_SHORTEST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 5.0
+
+
+class SaveReason(NamedTuple):
+    """Why a rank wants a save now, and why it would put one off."""
+
+    signal: str | None = None
+    is_due: bool = False  # by rank 0's clock or budget
+    is_busy: bool = False  # with the save before
+    delay: float = 0.0  # the seconds until this rank's budget allows one
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.signal) or delay_of([self]) == 0
+
+
+def delay_of(reasons: list[SaveReason]) -> float | None:
+    """The seconds until all ranks can save with no signal, or None if unknown."""
+    if any(reason.is_busy for reason in reasons):
+        return None
+    if any(reason.is_due for reason in reasons):
+        return max(reason.delay for reason in reasons)
+    return None
+
+
 # How often the step has gone back, the step, and how often it has been repeated. A mere
 # count of calls would differ for good on a rank where an interrupt had cost one call.
 Boundary = tuple[int, int, int]
-_Report = tuple[Boundary, bool, str | None]
+_Report = tuple[Boundary, SaveReason]
+# The boundary to save beyond, the signal, and the seconds by which to put it off.
+_Decision = tuple[Boundary, str | None, float | None]
 
 
 class Boundaries:
@@ -36,6 +63,9 @@ class Boundaries:
 
     def agree(self, beyond: Boundary, signal: str | None) -> None:
         self.agreed[beyond] = signal or self.agreed.get(beyond)
+
+    def keep_only_signals(self) -> None:
+        self.agreed = {beyond: name for beyond, name in self.agreed.items() if name}
 
     def advance(self, step: int) -> list[Boundary]:
         """Pass a boundary. Return the keys of ``agreed`` that are due at it."""
@@ -59,6 +89,7 @@ class SaveTrigger:
         self._store = job_store()
         self._stopped = Flag()
         self._answered: bytes | None = None
+        self._not_before, self._retry_seconds = 0.0, _SHORTEST_RETRY_SECONDS
         self.error: CheckpointError | None = None
         self._task = Task("asyncckpt-watch", self._run)
 
@@ -92,7 +123,8 @@ class SaveTrigger:
 
     def _is_called(self) -> bool:
         client, request = self.peers.client, f"{self._channel}/request"
-        wanted = any(self._reason())
+        reason, is_put_off = self._reason(), time.monotonic() < self._not_before
+        wanted = reason.signal is not None or (reason.is_wanted and not is_put_off)
         if self.peers.rank == 0:
             if asked := client.peek(request):
                 client.delete(request)
@@ -113,21 +145,30 @@ class SaveTrigger:
                 rendezvous.arrive()
             except RankError:
                 overdue = time.monotonic() - start >= self._timeouts.arrival
-                if overdue and any(self._reason()):
+                if overdue and self._reason().is_wanted:
                     raise
                 # A rank has closed its checkpointer. If the reason remains, it is
                 # raised again.
                 return
             boundaries = self._boundaries
             with boundaries.lock:
-                report = boundaries.passed, *self._reason()
-                if agreed := rendezvous.gather_and_decide(report, _decide, _Report):
-                    (rewinds, step, repeats), signal = agreed
-                    boundaries.agree((rewinds, step, repeats), signal)
+                report = boundaries.passed, self._reason()
+                reports = rendezvous.gather(report, _Report)
+                decision = _decide(reports) if reports else None
+                beyond, signal, delay = rendezvous.decide(decision, _Decision)
+                if signal or delay == 0:
+                    boundaries.agree(beyond, signal)
+        self._put_off(0.0 if signal else delay)
+
+    def _put_off(self, seconds: float | None) -> None:
+        """Each meeting holds training up a little, so ask less and less often."""
+        retry, self._retry_seconds = self._retry_seconds, _SHORTEST_RETRY_SECONDS
+        if seconds is None:
+            seconds, self._retry_seconds = retry, min(2 * retry, _LONGEST_RETRY_SECONDS)
+        self._not_before = time.monotonic() + seconds
 
 
-def _decide(reports: list[_Report]) -> tuple[Boundary, str | None] | None:
-    passed, timers, signals = zip(*reports, strict=True)
-    if not any(timers) and not any(signals):
-        return None
-    return max(passed), next(filter(None, signals), None)
+def _decide(reports: list[_Report]) -> _Decision:
+    reasons = [reason for _, reason in reports]
+    signal = next(filter(None, (reason.signal for reason in reasons)), None)
+    return max(passed for passed, _ in reports), signal, delay_of(reasons)

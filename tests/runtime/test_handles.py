@@ -232,7 +232,7 @@ def test_each_commit_and_load_logs_one_line(tmp_path):
         "keep_last": [0, -1, 1.5, "3", True],
         "keep_every": [0, 2.0],
         "keep_best": ["loss"],
-        "every": [0, 0.5, "1h", timedelta(0)],
+        "every": [0, 0.5, "1h", "2", "0%", "100%", "-1%", "nan%", timedelta(0)],
         "preemption_signals": [["SIGNOPE"], [signal.SIGKILL], [0], [[15]], True],
         "overlap": ["no"],
         "timeout": [0, -1, None, float("nan"), float("inf"), "5"],

@@ -48,6 +48,7 @@ def test_the_timer_runs_from_the_last_save(tmp_path, monkeypatch):
         for minute in range(1, 36):
             clock.monotonic.return_value = 60 * minute
             (c.save if minute == 14 else c.maybe_save)(minute)
+            c.wait()
         assert not c.preempted
     assert steps_in(tmp_path) == [10, 14, 24, 34]
 

@@ -1,0 +1,61 @@
+"""Feeds a run's `CostMeter` from the clock, and from the saves in flight."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from asyncckpt.interrupts import always
+from asyncckpt.runtime.cost import CostMeter, SaveCost
+from asyncckpt.save.pending import Outcome
+from asyncckpt.save.task import Saves
+
+
+class Ledger:
+    """Any thread may read its properties. Only the training thread calls the rest."""
+
+    def __init__(self, saves: Saves) -> None:
+        self.meter = CostMeter(time.monotonic())
+        self._saves = saves
+        self._is_in_save = False
+        self._latest: tuple[SaveCost, Outcome] | None = None
+
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether a save that began now might have to wait for the one before."""
+        if self._is_in_save:
+            return True
+        latest = self._saves.latest
+        return latest is not None and not latest.outcome.known.is_set()
+
+    @property
+    def share_lost(self) -> float:
+        self._read_stall()
+        return self.meter.share_lost(time.monotonic())
+
+    def end_step(self) -> None:
+        is_in_flight = self.is_in_flight  # first: once it is false, the stall is final
+        self._read_stall()
+        self.meter.end_step(time.monotonic(), is_in_flight=is_in_flight)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Enclose a call of ``save``."""
+        started, before = time.monotonic(), self._saves.latest
+        with always(lambda: setattr(self, "_is_in_save", False)):
+            self._is_in_save = True
+            try:
+                yield
+            finally:
+                if (task := self._saves.latest) and task is not before:
+                    self._read_stall()  # of the save before, which is over by now
+                    self._latest = self.meter.begin_save(started), task.outcome
+                    self.meter.hold(time.monotonic() - started)
+
+    def _read_stall(self) -> None:
+        if self._latest:
+            cost, outcome = self._latest
+            if figures := getattr(outcome.value, "metrics", None):
+                cost.stall = figures["checkpoint/stall_seconds"]
+                cost.flight = figures["checkpoint/durable_seconds"]
