@@ -21,7 +21,7 @@ from benchmarks.launch import Launcher
 
 _PACKAGES = (
     "asyncckpt torch accelerate deepspeed transformers torchsnapshot s3fs obstore "
-    "s3torchconnector"
+    "s3torchconnector torch-checkpointing"
 )
 
 
@@ -123,8 +123,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         default=128,
         help="tokens in each. Default: 128",
     )
-    add = parser.add_argument_group("small and resume").add_argument
-    add("--tensors", type=_positive(int, 8), default=10_000, help="Default: 10,000")
+    add = parser.add_argument_group("small, many and resume").add_argument
+    add(
+        "--tensors",
+        type=_positive(int, 8),
+        default=10_000,
+        help="Default: 10,000. many has three times as many",
+    )
     add(
         "--samples",
         type=_positive(int, 10_000),

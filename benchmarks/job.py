@@ -65,6 +65,9 @@ class Job:
             found += [master, *(entry[key] for key in sorted(entry))]
         return [local(tensor) for tensor in found]
 
+    def state_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
     def allocate_moments(self) -> None:
         """As a first step would, for a contender that loads only in place."""
         state = self.inner_optimizer.state

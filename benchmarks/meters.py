@@ -24,9 +24,13 @@ class PeakMemory:
     """How far resident memory has risen above what it was at construction."""
 
     def __init__(self) -> None:
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        self.forget_peak()
         self._before = _status("VmRSS")
+
+    def forget_peak(self) -> None:
+        """What is still resident goes on counting."""
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
     def extra_bytes(self) -> int:
         children = psutil.Process().children(recursive=True)

@@ -16,7 +16,8 @@ from benchmarks.contenders import label
 from benchmarks.launch import Launcher
 from benchmarks.spec import CannotRun, Samples, Spec
 
-_ON_DISK = "floor asyncckpt overlap dcp dcp-tuned dcp-process torchsnapshot save_state"
+_OURS = "floor asyncckpt overlap window"
+_PEERS = "dcp-tuned dcp-process torch-checkpointing torchsnapshot save_state"
 _ON_S3 = "obstore asyncckpt dcp-tuned dcp-process s3torchconnector torchsnapshot"
 _TRAINING = {
     "fsdp2": "asyncckpt overlap dcp dcp-tuned dcp-process torchsnapshot save_state",
@@ -33,7 +34,8 @@ def _each(names: str, spec: Spec, **changes: Any) -> list[Spec]:
 def _state(base: Spec, options: Namespace) -> list[Spec]:
     base = replace(base, restart=True)
     # DeepSpeed saves only its own engine. The bytes are the same.
-    return _each(_ON_DISK, base) + _each("deepspeed decoupled", base, strategy="zero3")
+    engines = _each("deepspeed decoupled", base, strategy="zero3")
+    return _each(f"{_OURS} dcp {_PEERS}", base) + engines
 
 
 def _sharded(strategy: str, names: str) -> Callable[[Spec, Namespace], list[Spec]]:
@@ -45,6 +47,11 @@ def _sharded(strategy: str, names: str) -> Callable[[Spec, Namespace], list[Spec
 def _small(base: Spec, options: Namespace) -> list[Spec]:
     base = replace(base, strategy="plain", ranks=1, tensors=options.tensors)
     return _each("floor asyncckpt dcp-tuned", base)
+
+
+def _many(base: Spec, options: Namespace) -> list[Spec]:
+    base = replace(base, strategy="plain", ranks=1, tensors=3 * options.tensors)
+    return _each("floor asyncckpt", base)
 
 
 def _tenfold(base: Spec, options: Namespace) -> list[Spec]:
@@ -85,13 +92,11 @@ def _training(strategy: str) -> Callable[[Spec, Namespace], list[Spec]]:
 
 SUITES = {
     "state": _state,
-    "fsdp2": _sharded(
-        "fsdp2",
-        "floor asyncckpt overlap dcp-tuned dcp-process torchsnapshot save_state",
-    ),
-    "zero3": _sharded("zero3", "floor asyncckpt overlap deepspeed decoupled"),
+    "fsdp2": _sharded("fsdp2", f"{_OURS} {_PEERS}"),
+    "zero3": _sharded("zero3", f"{_OURS} deepspeed decoupled"),
     "pipeline": _sharded("pipeline", "floor asyncckpt stateful dcp-tuned"),
     "small": _small,
+    "many": _many,
     "tenfold": _tenfold,
     "s3": _s3,
     "s3-tls": _s3,

@@ -49,13 +49,27 @@ def _per_tensor(rows: Rows) -> float:
     return 1e6 * (ours["stall"] - rows["floor"]["stall"]) / ours["tensors"]
 
 
+def _of_allowance(figure: str) -> Callable[[Rows], float]:
+    """The largest sample of any rank, since one peak is enough to end a job."""
+
+    def measure(rows: Rows) -> float:
+        row = rows["window"]
+        return max(row.samples[figure]) / (1.1 * row["window"] + (64 << 20))
+
+    return measure
+
+
 _DISK, _S3 = ("state", "fsdp2", "zero3"), ("s3", "s3-tls")
 _FLOOR = (*_DISK, "pipeline")
 _DCP = ("state", "fsdp2")
 TARGETS = (
     Target(_FLOOR, "Stall / floor's copy", 1.15, _ratio("stall", "floor")),
     Target(
-        ("small",), "Stall beyond the floor, for each tensor", 10, _per_tensor, " µs"
+        ("small", "many"),
+        "Stall beyond the floor, for each tensor",
+        3,
+        _per_tensor,
+        " µs",
     ),
     Target(
         _DISK,
@@ -63,12 +77,45 @@ TARGETS = (
         0.1,
         _ratio("stall", "floor", "overlap"),
     ),
-    Target(_DISK, "First stall / later stall", 1.5, _own("first_stall", "stall")),
+    Target(
+        (*_DISK, "many"), "First stall / later stall", 1.5, _own("first_stall", "stall")
+    ),
     Target(_FLOOR, "Time to durable / floor", 1.3, _ratio("durable", "floor")),
     Target(_DCP, "Time to durable / tuned DCP", 0.25, _ratio("durable", "dcp-tuned")),
     Target(_DCP, "CPU time / tuned DCP", 0.2, _ratio("cpu", "dcp-tuned")),
     Target(_DISK, "Extra memory / state", 1.1, _own("memory", "bytes")),
-    Target(_FLOOR, "Load / floor", 1.3, _ratio("load", "floor")),
+    *(
+        Target(
+            suites,
+            f"Extra memory of {what} with a window / (1.1x the window + 64 MiB)",
+            1,
+            _of_allowance(figure),
+        )
+        for suites, what, figure in (
+            (_DISK, "a save", "window_save"),
+            (_DISK, "a load", "window_load"),
+            (("state",), "a new job's load", "window_restart"),
+        )
+    ),
+    Target(
+        _DISK,
+        "Stall with a window / floor's time to durable",
+        1.15,
+        lambda rows: rows["window"]["stall"] / rows["floor"]["durable"],
+    ),
+    Target(
+        _DCP,
+        "Stall with a window / save_state's",
+        1,
+        _ratio("stall", "save_state", "window"),
+    ),
+    Target(
+        ("zero3",),
+        "Stall with a window / DeepSpeed's, which save_state calls",
+        1,
+        _ratio("stall", "deepspeed", "window"),
+    ),
+    Target(_FLOOR, "Load / floor", 1.15, _ratio("load", "floor")),
     *(
         Target(
             ("pipeline",),

@@ -14,18 +14,23 @@ CONTENDERS = {
     "obstore": ("bare obstore", "floors.Obstore"),
     "asyncckpt": ("asyncckpt", "ours.Ours"),
     "overlap": ("asyncckpt, overlap", "ours.Overlap"),
+    "window": ("asyncckpt, window", "ours.Window"),
     "stateful": ("asyncckpt, Stateful", "ours.Wrapped"),
     "baseline": ("asyncckpt, baseline", "ours.Ours"),
     "dcp": ("DCP, default", "dcp.Default"),
     "dcp-tuned": ("DCP, tuned", "dcp.Tuned"),
     "dcp-process": ("DCP, process", "dcp.InProcess"),
     "s3torchconnector": ("s3torchconnector", "dcp.Connector"),
+    "torch-checkpointing": (
+        "torch-checkpointing",
+        "torch_checkpointing.TorchCheckpointing",
+    ),
     "torchsnapshot": ("TorchSnapshot", "others.TorchSnapshot"),
     "save_state": ("accelerate save_state", "others.SaveState"),
     "deepspeed": ("DeepSpeed", "others.DeepSpeed"),
     "decoupled": ("DeepSpeed, decoupled", "others.Decoupled"),
 }
-OURS = ("asyncckpt", "overlap", "stateful", "baseline")
+OURS = ("asyncckpt", "overlap", "window", "stateful", "baseline")
 FLOORS = ("floor", "obstore")
 
 

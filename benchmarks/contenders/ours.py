@@ -10,18 +10,22 @@ from torch import Tensor
 from asyncckpt import AsyncCheckpointer
 from benchmarks.contenders.base import Contender, Finish
 from benchmarks.contenders.dcp import AppState
-from benchmarks.job import Job
+from benchmarks.job import Job, local
+
+_LEAST_HOST_MEMORY = 1 << 20
 
 
 class Ours(Contender):
     syncs = True
-    overlap = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._checkpointer = AsyncCheckpointer(
-            self.source(), self.url, overlap=self.overlap
+            self.source(), self.url, **self.options()
         )
+
+    def options(self) -> dict[str, Any]:
+        return {}
 
     def source(self) -> Any:
         return self.job.source
@@ -37,7 +41,21 @@ class Ours(Contender):
 
 
 class Overlap(Ours):
-    overlap = True
+    def options(self) -> dict[str, Any]:
+        return {"overlap": True}
+
+
+class Window(Ours):
+    """It may hold an eighth of the rank's share."""
+
+    def __init__(self, job: Job) -> None:
+        # A new job has no moments yet, and AdamW will have two for each weight.
+        share = 3 * sum(local(master).nbytes for master in job.masters())
+        self.host_memory = max(share // 8, _LEAST_HOST_MEMORY)
+        super().__init__(job)
+
+    def options(self) -> dict[str, Any]:
+        return {"host_memory": self.host_memory}
 
 
 class Wrapped(Ours):

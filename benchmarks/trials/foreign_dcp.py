@@ -17,7 +17,7 @@ def save(spec: Spec) -> Samples:
     job = build(spec)
     job.step()
     dcp.save({"app": AppState(job)}, checkpoint_id=f"{spec.url}/dcp")
-    return {"bytes": [sum(tensor.nbytes for tensor in job.tensors())]}
+    return {"bytes": [job.state_bytes()]}
 
 
 def load(spec: Spec) -> Samples:

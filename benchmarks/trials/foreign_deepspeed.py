@@ -23,7 +23,7 @@ def save(spec: Spec) -> Samples:
     job = build(spec)
     job.step()
     job.model.save_checkpoint(spec.url)
-    return {"bytes": [sum(tensor.nbytes for tensor in job.tensors())]}
+    return {"bytes": [job.state_bytes()]}
 
 
 def export(spec: Spec) -> Samples:

@@ -20,7 +20,7 @@ def save_and_load(spec: Spec) -> Samples:
     """A first save, some later ones, and cold loads of the last."""
     job, samples = build(spec), defaultdict(list)
     job.step()
-    samples["bytes"].append(sum(tensor.nbytes for tensor in job.tensors()))
+    samples["bytes"].append(job.state_bytes())
     samples["tensors"].append(len(job.tensors()))
     kind = contenders.find(spec.contender)
     gc.collect()
@@ -37,6 +37,7 @@ def save_and_load(spec: Spec) -> Samples:
     samples["memory"].append(memory.extra_bytes())
     saved = job.fingerprint()
     samples["fingerprint"].append(saved)
+    memory.forget_peak()
     for figure in ("load", "busy_load") if spec.busy else ("load",) * spec.saves:
         job.change()
         seconds, from_disk = _load(job, contender, busy=figure == "busy_load")
@@ -44,21 +45,31 @@ def save_and_load(spec: Spec) -> Samples:
         samples["disk_read"].append(from_disk)
         if job.fingerprint() != saved:
             raise CannotRun("its load did not restore the saved state")
+    if contender.host_memory:
+        samples["window"].append(contender.host_memory)
+        samples["window_save"] += samples["memory"]
+        samples["window_load"].append(memory.extra_bytes())
     return samples
 
 
 def restart(spec: Spec) -> Samples:
     """A new job's load: other weights, no optimizer state, and no warm memory."""
     job = build(spec, seed=1)
-    seconds, _ = _load(job, contenders.find(spec.contender)(job), busy=False)
-    return {"restart": [seconds], "fingerprint": [job.fingerprint()]}
+    kind, held = contenders.find(spec.contender), job.state_bytes()
+    memory = meters.PeakMemory()
+    contender = kind(job)
+    samples = {"restart": [_load(job, contender, busy=False)[0]]}
+    if contender.host_memory:
+        moments = job.state_bytes() - held  # They are the job's own memory.
+        samples["window_restart"] = [memory.extra_bytes() - moments]
+    return samples | {"fingerprint": [job.fingerprint()]}
 
 
 def count_bytes_sent(spec: Spec) -> Samples:
     """As the network interfaces count them, so other traffic can only add to it."""
     job, samples = build(spec), defaultdict(list)
     job.step()
-    samples["bytes"].append(sum(tensor.nbytes for tensor in job.tensors()))
+    samples["bytes"].append(job.state_bytes())
     contender = contenders.find(spec.contender)(job)
     for step in range(spec.saves + 1):
         job.step()
@@ -104,9 +115,9 @@ def _load(job: Job, contender: Contender, *, busy: bool) -> tuple[float, int]:
 def _await_idle() -> None:
     """Stands for the steps before a first save, in which a contender may prepare."""
     for _ in range(300):
-        before = time.process_time()
+        before = meters.cpu_seconds()
         time.sleep(0.1)
-        if time.process_time() - before < 0.01:
+        if meters.cpu_seconds() - before < 0.02:
             return
 
 
