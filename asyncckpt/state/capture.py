@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -17,7 +16,7 @@ from asyncckpt import rng, strategies
 from asyncckpt.data import stateful_loaders
 from asyncckpt.errors import CheckpointError, UnsupportedStateError, UsageError
 from asyncckpt.format.pieces import Component, Kind, Piece, State, TensorInfo
-from asyncckpt.format.regions import whole
+from asyncckpt.state import moments
 from asyncckpt.state.exports import describe_job
 from asyncckpt.state.extras import Extras, read_extras, warn_of_skipped_code
 from asyncckpt.state.held import Held
@@ -35,7 +34,6 @@ from asyncckpt.state.parts import drop_repeats
 from asyncckpt.state.sources import Member, is_container
 from asyncckpt.strategies.layout import (
     DTYPE_NAMES,
-    OptimizerParam,
     Param,
     lazy_error,
 )
@@ -45,12 +43,10 @@ from asyncckpt.strategies.optimizers import (
     SavedGroup,
     SavedOptimizer,
     options_of,
-    state_name,
     tensor_options,
     type_name,
 )
 
-_NUMBER = whole(())
 _T = TypeVar("_T")
 
 
@@ -123,12 +119,14 @@ class _Capture:
 
     def _model(self, model: ModelView, extras: Extras, fenced: bool) -> None:
         wrapped = {p for p in model.wrapped if not isinstance(p.live, DTensor)}
+        layout = self._job.layout
+        has_peers = len(layout.ranks) > 1
         for param in model.weights:
             if param.duplicate:
                 self._state.duplicates += (param.name, *param.aliases)
             if param.stored_as is not None or param.duplicate:
                 continue
-            if self._job.layout.is_replicated(param.rule):
+            if has_peers and layout.is_replicated(param.rule):
                 if param.volatile or param.name in self._per_rank_names:
                     # Each rank's forward pass changes its copy, as it does a buffer.
                     param.rule = None  # Its optimizer state may differ by rank too.
@@ -195,17 +193,10 @@ class _Capture:
         holders = (h for view in self._job.optimizers for h in view.holders)
         return {id(param) for holder in holders for param, _ in holder.members}
 
-    def _source(self, tensor: Tensor) -> int:
-        sources = self._state.sources
-        number = self._numbers.setdefault(id(tensor), len(sources))
-        if number == len(sources):
-            sources.append(tensor)
-        return number
-
     def _add(
         self, param: Param, kind: Kind, fenced: bool = False, private: bool = False
     ) -> None:
-        data = param.data
+        state, data = self._state, param.data
         tensor = TensorInfo(
             param.name,
             DTYPE_NAMES[data.dtype],
@@ -216,11 +207,14 @@ class _Capture:
             param.used_as,
             inner=param.inner,
         )
-        self._state.pieces.append(
+        source = self._numbers.setdefault(id(data), len(state.sources))
+        if source == len(state.sources):
+            state.sources.append(data)
+        state.pieces.append(
             Piece(
                 tensor,
                 param.region,
-                self._source(data),
+                source,
                 param.at,
                 param.frozen,
                 fenced,
@@ -228,10 +222,10 @@ class _Capture:
             )
         )
         if fenced:
-            self._state.watched.append((param.name, data))
+            state.watched.append((param.name, data))
             live = param.live
             if param.viewed or (live is not data and strategies.local_of(live) is data):
-                self._state.watched.append((param.name, live))
+                state.watched.append((param.name, live))
 
     def _values(
         self, name: str, component: Component, read: Callable[[], object]
@@ -253,7 +247,7 @@ class _Capture:
             )
         ]
         added = additions(view, state_dict) if family else None
-        if family and added is not None and self._elementwise(name, view, family):
+        if family and added is not None and self._elementwise(view, family):
             saved = SavedOptimizer(family.name, groups)
             saved.added = packer.node(added or None, "added")
         else:
@@ -271,73 +265,30 @@ class _Capture:
         component = Component("optimizer", type_name(view.inner))
         self._finish(name, component, packer, packer.finish(saved, launch), is_private)
 
-    def _elementwise(self, name: str, view: OptimizerView, family: Family) -> bool:
+    def _elementwise(self, view: OptimizerView, family: Family) -> bool:
         """Add the optimizer's state as pieces, if all of it is what its class keeps."""
-        found = []
-        for slot, holder in zip(view.slots, view.holders, strict=True):
-            # `state` is a defaultdict, and a parameter without any must stay so.
-            for key, value in slot.owner.state.get(slot.key, {}).items():
-                if value is None:
-                    continue
-                data = None
-                if key in family.moments and isinstance(value, Tensor):
-                    data = _moment_memory(value, holder)
-                elif key in family.counters:
-                    data = _counter_memory(value)
-                if data is None:
-                    return False
-                found.append((holder, key, value, data))
-        pieces, overlap = self._state.pieces, self._overlap
-        for holder, key, value, data in found:
-            dtype, source = DTYPE_NAMES[data.dtype], self._source(data)
-            is_moment = key in family.moments
-            for param, at in holder.members:
-                region, scattered = param.region, param.scattered
-                full_name = state_name(name, param.name, key)
-                if param.duplicate:
-                    self._state.duplicates.append(full_name)
-                if param.duplicate or (scattered and not region.numel):
-                    continue
-                if is_moment:
-                    tensor = TensorInfo(
-                        full_name, dtype, param.shape, "moment", param.rule
-                    )
-                else:
-                    tensor, region, at = (
-                        TensorInfo(full_name, dtype, (), "counter"),
-                        _NUMBER,
-                        0,
-                    )
-                pieces.append(
-                    Piece(
-                        tensor,
-                        region,
-                        source,
-                        at,
-                        False,
-                        overlap,
-                        scattered,
-                        param.announces,
-                    )
-                )
-            if overlap and holder.members and isinstance(value, Tensor):
-                self._state.watched.append(
-                    (state_name(name, holder.members[0][0].name, key), value)
-                )
+        state, live = self._state, moments.read_state(view, family)
+        if live is None:
+            return False
+        outline = moments.Outline(
+            view.name,
+            family,
+            len(state.sources),
+            self._overlap,
+            moments.weights_of(view),
+            live.entries,
+        )
+        made = self._job.state_pieces.get((view.name, view.part))
+        if made is None or made.outline != outline:
+            made = moments.make_pieces(outline)
+            self._job.state_pieces[view.name, view.part] = made
+        state.pieces += made.pieces
+        state.sources += live.memory
+        state.duplicates += made.duplicates
+        if self._overlap:
+            named = zip(made.names, live.values, strict=True)
+            state.watched += [(n, v) for n, v in named if n and isinstance(v, Tensor)]
         return True
-
-
-def _moment_memory(value: Tensor, holder: OptimizerParam) -> Tensor | None:
-    if holder.like is not None:
-        return strategies.local_like(value, holder.like)
-    fits = type(value) is Tensor and value.shape == (holder.members[0][0].region.numel,)
-    return value if fits else None
-
-
-def _counter_memory(value: object) -> Tensor | None:
-    if type(value) is int:
-        return torch.tensor(value, device="cpu")
-    return value if type(value) is Tensor and not value.ndim else None
 
 
 def _call_state_dict(name: str, read: Callable[[], _T]) -> _T:

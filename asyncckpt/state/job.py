@@ -41,6 +41,7 @@ class Job:
             )
         self._source = source
         self.device, self.launch = source.device, source.launch
+        self.state_pieces = source.state_pieces
         self.layout = Layout(rank, ranks)
         members = source.members()
         self.is_accumulating = members.is_accumulating()
@@ -164,14 +165,14 @@ class Job:
         stem = f"{name}/part_{member.part}" if member.part else name
         counts = [0] * len(view.inner.param_groups)
         for slot in view.slots:
-            holder = layout.holders.get(id(slot.key))
+            holder = layout.holders.get(identity := id(slot.key))
             if holder is None:
-                param = layout.params.get(id(slot.key))
+                param = layout.params.get(identity)
                 if param is None:
                     where = f"A parameter of {name}"
                     param = place(slot.key, where, layout.unproven, layout)
-                    layout.params[id(slot.key)] = param
-                like = param.data if is_lazy(slot.key) else slot.key
+                    layout.params[identity] = param
+                like = param.data if layout.lazy and is_lazy(slot.key) else slot.key
                 holder = OptimizerParam([(param, 0)], like)
             view.holders.append(holder)
             if holder.members and holder.members[0][0].leaves is not None:

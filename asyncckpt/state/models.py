@@ -18,12 +18,18 @@ from asyncckpt.state import adapters, own_code
 from asyncckpt.state.own_code import CustomModule
 from asyncckpt.strategies import subclasses
 from asyncckpt.strategies.base import Scope, Wrapper
-from asyncckpt.strategies.layout import Layout, Param, check_plain, whole_param
+from asyncckpt.strategies.layout import (
+    Layout,
+    Param,
+    check_plain,
+    is_plain,
+    whole_param,
+)
 
 # A module with none of these attributes needs no closer look.
 _UNUSUAL = frozenset((*own_code.METHODS, *adapters.MARKS, "max_norm"))
 _WRAPPER = "<wrapper>."  # ends the name of a wrapper that has code of its own
-_UNCHANGED: dict[str, str] = {}
+_NONE: dict[str, Any] = {}
 
 
 @dataclass
@@ -56,7 +62,10 @@ def view_model(
 
 def place(tensor: Tensor, name: str, rule: Rule | None, layout: Layout) -> Param:
     """Place a tensor that no wrapper has placed. ``rule`` applies to a plain one."""
-    param = strategies.of(tensor).place(tensor, name, layout)
+    strategy = strategies.of(tensor)
+    if strategy is strategies.PLAIN and is_plain(tensor):
+        return whole_param(tensor, rule)
+    param = strategy.place(tensor, name, layout)
     if param is None and is_lazy(tensor):  # A load can give it its shape.
         layout.lazy.append(name)
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -118,10 +127,12 @@ class _Walk:
             volatile = module.__dict__.get("max_norm") is not None
             if not module.__dict__.keys().isdisjoint(adapters.MARKS):
                 self.view.adapters[prefix[self._skip :]] = module
-        displaced = layout.displaced.get(id(module), {})
-        renamed = layout.renamed.get(id(module), _UNCHANGED)
-        for key, param in displaced.items():
-            self._name(param, prefix + key, volatile)
+        displaced = renamed = _NONE
+        if layout.displaced or layout.renamed:
+            displaced = layout.displaced.get(id(module), _NONE)
+            renamed = layout.renamed.get(id(module), _NONE)
+            for key, param in displaced.items():
+                self._name(param, prefix + key, volatile)
         for key, tensor in module._parameters.items():
             if tensor is None or key in displaced:
                 continue
@@ -176,11 +187,10 @@ class _Walk:
     def _place_weight(self, tensor: Tensor, name: str, scope: Scope) -> Param:
         if tensor.__dict__:
             strategies.of(tensor).check_weight(tensor, name, scope)
-        is_covered = not scope.only or id(tensor) in scope.only
-        rule = scope.rule if is_covered else self._layout.unproven
-        param = self._layout.params[id(tensor)] = place(
-            tensor, name, rule, self._layout
-        )
+        layout, identity = self._layout, id(tensor)
+        is_covered = not scope.only or identity in scope.only
+        rule = scope.rule if is_covered else layout.unproven
+        param = layout.params[identity] = place(tensor, name, rule, layout)
         if param.data is tensor and param.region.stop and param.leaves is None:
             first = self._by_memory.setdefault(tensor.data_ptr(), param)
             if first is not param and _same_view(first, param):
@@ -191,10 +201,10 @@ class _Walk:
         if not param.name:
             param.frozen = not param.live.requires_grad
         self._list(param, name, self.view.weights)
-        stored = param.stored_as or param
-        if stored is not param:
-            stored.also_called(name)
-        stored.volatile |= volatile
+        if param.stored_as:
+            param.stored_as.also_called(name)
+        if volatile:
+            (param.stored_as or param).volatile = True
 
     def _add_buffer(self, tensor: Tensor, name: str) -> None:
         layout = self._layout
@@ -212,13 +222,17 @@ class _Walk:
                 leaf.frozen = param.frozen
                 self._list(leaf, name + path, params)
             params = self.view.composites
-        if not param.name:
-            params.append(param)
-            if param.leaves is None and subclasses.is_subclass(
-                strategies.shard_of(param.live)
-            ):
-                self.view.wrapped.append(param)
-        param.also_called(name)
+        if param.name:
+            param.also_called(name)
+            return
+        param.name = name
+        params.append(param)
+        if (
+            param.data is not param.live
+            and param.leaves is None
+            and subclasses.is_subclass(strategies.shard_of(param.live))
+        ):
+            self.view.wrapped.append(param)
 
 
 def digest_of_names(view: ModelView) -> str:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from asyncckpt import strategies
 from asyncckpt.errors import UnsupportedStateError, UsageError
 from asyncckpt.state.launch import Launch
+from asyncckpt.state.moments import StatePieces
 from asyncckpt.strategies.base import Engine
 from asyncckpt.strategies.layout import rescale_micro_steps
 
@@ -111,6 +112,8 @@ class Source:
         accelerate = sys.modules.get("accelerate")
         self.accelerator: Any = None
         self.launch = Launch()
+        # Each optimizer's pieces at the last save, by its name and part.
+        self.state_pieces: dict[tuple[str, int], StatePieces] = {}
         self._mapping: Mapping[str, Any] = {}
         if accelerate and isinstance(source, accelerate.Accelerator):
             self.accelerator = source

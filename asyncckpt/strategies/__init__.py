@@ -81,8 +81,9 @@ def cached_by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
 def of(obj: object) -> Strategy:
     """Return the strategy that a tensor, module, optimizer or scheduler belongs to."""
     if (strategy := of_class(type(obj))) is PLAIN:
-        for attribute in _BY_ATTRIBUTE.keys() & getattr(obj, "__dict__", ()):
-            return _named(_BY_ATTRIBUTE[attribute])
+        for attribute in getattr(obj, "__dict__", ()):
+            if attribute in _BY_ATTRIBUTE:
+                return _named(_BY_ATTRIBUTE[attribute])
     return strategy
 
 
@@ -153,10 +154,11 @@ def local_bytes(tensor: Tensor) -> int:
 
 def local_like(tensor: Tensor, like: Tensor) -> Tensor | None:
     """Return `local_of` a plain tensor that is shaped and sharded as ``like``."""
-    local: Tensor | None = tensor
-    if isinstance(tensor, DTensor) and isinstance(like, DTensor):
+    if not isinstance(like, DTensor):
+        local = tensor if tensor.shape == like.shape else None
+    elif isinstance(tensor, DTensor):
         local = dtensor_strategy().local_like(tensor, like)
-    elif isinstance(like, DTensor) or tensor.shape != like.shape:
+    else:
         return None
     if local is not None and type(local) is not Tensor:
         local = unwrapped(local)

@@ -19,7 +19,13 @@ from asyncckpt.format import hashes
 from asyncckpt.format.regions import Packing, Region, Shape, is_packing
 from asyncckpt.format.rules import Cuts, Rule, box_of
 from asyncckpt.strategies.base import Scope, Strategy
-from asyncckpt.strategies.layout import DTensorLayout, Layout, Param, check_plain
+from asyncckpt.strategies.layout import (
+    DTensorLayout,
+    Layout,
+    Param,
+    check_plain,
+    is_plain,
+)
 from asyncckpt.strategies.subclasses import is_composite, unwrapped
 
 # Along these axes a mesh repeats whatever it does not cut. Along any other, such as
@@ -68,7 +74,7 @@ class DTensors(Strategy):
                 "tensor-parallel size that divides each block."
             )
         region = _region(shape, cuts, packing, index)
-        if not is_composite(local):
+        if not (is_plain(local) or is_composite(local)):
             check_plain(local, name)
         if local.shape != region.size and (region.stop or local.numel()):
             raise UnsupportedStateError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.limits import MAX_DIMS
 from asyncckpt.format.regions import Region, Shape, whole
 from asyncckpt.format.rules import Group, Rule
+from asyncckpt.strategies.subclasses import PLAIN_CLASSES
 
 DTYPE_NAMES = {getattr(torch, n): n for n in ITEMSIZE if hasattr(torch, n)}
 
@@ -95,7 +97,7 @@ class Layout:
     def __post_init__(self) -> None:
         self.groups[:1] = [tuple(range(len(self.ranks)))]
         self._local = {rank: index for index, rank in enumerate(self.ranks)}
-        self.everywhere = Rule(replicas=len(self.ranks))
+        self.everywhere = _everywhere(len(self.ranks))
         self.unproven = self.everywhere if len(self.ranks) == 1 else None
 
     def local_ranks(self, ranks: Sequence[int]) -> list[int]:
@@ -148,13 +150,19 @@ class Layout:
         return found
 
 
+@cache
+def _everywhere(ranks: int) -> Rule:
+    """Return one object for all saves, since that is the quickest to compare."""
+    return Rule(replicas=ranks)
+
+
 def ranks_of(process_group: Any) -> list[int]:
     return dist.get_process_group_ranks(process_group or dist.group.WORLD)
 
 
 def whole_param(tensor: Tensor, rule: Rule | None) -> Param:
-    shape = tuple(tensor.shape)
-    return Param(shape, whole(shape), rule, tensor, tensor)
+    region = whole(tuple(tensor.shape))
+    return Param(region.size, region, rule, tensor, tensor)
 
 
 def flat_param(
@@ -198,10 +206,20 @@ def lazy_error(name: str) -> UnsupportedStateError:
     )
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is of torch's own classes, and passes `check_plain`. This is quick."""
+    return (
+        type(tensor) in PLAIN_CLASSES
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+        and tensor.dtype in DTYPE_NAMES
+        and tensor.ndim <= MAX_DIMS
+    )
+
+
 def check_plain(tensor: Tensor, name: str) -> None:
     """Refuse a tensor whose value is not simply the elements in its memory."""
-    cls = type(tensor)
-    if cls is not Tensor and cls is not torch.nn.Parameter:
+    if (cls := type(tensor)) not in PLAIN_CLASSES:
         if torch.nn.parameter.is_lazy(tensor):
             raise lazy_error(name)
         if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -87,7 +87,8 @@ class OptimizerView:
     def group_names(self) -> list[list[str]]:
         names: list[list[str]] = [[] for _ in self.inner.param_groups]
         for slot, holder in zip(self.slots, self.holders, strict=True):
-            names[slot.group] += [param.name for param, _ in holder.members]
+            for param, _ in holder.members:
+                names[slot.group].append(param.name)
         return names
 
     def labels(self) -> list[str]:

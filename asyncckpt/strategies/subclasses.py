@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from asyncckpt.format.regions import Shape
 
-_PLAIN = (Tensor, nn.Parameter)
+PLAIN_CLASSES = (Tensor, nn.Parameter)
 # Its flattening waits for the GPU, and lists a scale that is only derived.
 _FLOAT8_WEIGHT = "torchao.WeightWithDynamicFloat8CastTensor"
 # A checkpoint never says what to import. Other classes come from a live tensor.
@@ -42,7 +42,7 @@ def is_subclass(tensor: Tensor) -> bool:
     """Whether it keeps its values in other tensors, and says which."""
     cls = type(tensor)
     return (
-        cls not in _PLAIN
+        cls not in PLAIN_CLASSES
         and cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
         and hasattr(cls, "__tensor_flatten__")
         and not (tensor.is_nested or hasattr(cls, "placements"))
@@ -59,7 +59,7 @@ def is_composite(tensor: Tensor) -> bool:
 def unwrapped(tensor: Any) -> Tensor:
     """Return the plain tensor that ``tensor`` only wraps, or else ``tensor``."""
     result: Tensor = tensor
-    if type(tensor) in _PLAIN or not is_subclass(tensor):
+    if type(tensor) in PLAIN_CLASSES or not is_subclass(tensor):
         return result
     inner, *others = parts_of(tensor).values() or [tensor]
     if (
