@@ -38,7 +38,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--size",
         type=_positive(float),
         metavar="GIB",
-        help="of weights and AdamW state. Default: GPT-2's, 1.39",
+        help="of weights and AdamW state. Default: GPT-2's, 1.39; less in training",
     )
     add("--model", help="a causal LM on the Hub or in a folder, in place of --size")
     add(
@@ -107,9 +107,15 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--intervals",
         nargs="+",
         type=_positive(int),
-        default=[2, 5, 20],
+        default=[2],
         metavar="STEPS",
-        help="Default: 2 5 20",
+        help="Default: 2",
+    )
+    add(
+        "--seconds",
+        type=_positive(float),
+        default=20,
+        help="of training for each contender, in each round. Default: 20",
     )
     add(
         "--batch-size",
@@ -120,8 +126,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--context",
         type=_positive(int),
-        default=128,
-        help="tokens in each. Default: 128",
+        default=32,
+        help="tokens in each. Default: 32",
     )
     add = parser.add_argument_group("small, many and resume").add_argument
     add(

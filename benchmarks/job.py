@@ -96,6 +96,12 @@ class Job:
         if self.spec.ranks > 1:
             dist.barrier()
 
+    def on_any_rank(self, *flags: bool) -> list[bool]:
+        values = torch.tensor(flags, dtype=torch.int32, device=self.accelerator.device)
+        if self.spec.ranks > 1:
+            dist.all_reduce(values)
+        return values.bool().tolist()
+
     def _without_padding(self) -> list[Tensor]:
         if self.spec.strategy != "zero3":
             return self.tensors()

@@ -42,7 +42,11 @@ def draw(results: dict[str, Any], folder: Path) -> None:
         rows = [row for row in rows_of(results, suite) if not row.error]
         if not rows:
             continue
-        better = "Shorter" if panels else "Longer"
+        legend = (
+            "Medians and ranges. Shorter is better."
+            if panels
+            else "95% confidence intervals. Longer is better."
+        )
         panels = panels or [
             (f"A save every {n} steps", f"kept_{n}", 100)
             for n in rows[0].spec.intervals
@@ -53,7 +57,7 @@ def draw(results: dict[str, Any], folder: Path) -> None:
             _bars(ax, rows, *panel)
         axes[0].invert_yaxis()
         figure.supxlabel(
-            f"{title}: {describe(rows)}. Medians and ranges. {better} is better.",
+            f"{title}: {describe(rows)}. {legend}",
             size=9,
             color="#57606a",
         )
@@ -65,8 +69,8 @@ def _bars(ax: Axes, rows: list[Row], title: str, figure: str, scale: float) -> N
     for at, row in enumerate(rows):
         ours, value = row.name in OURS, row[figure] * scale
         color = _OURS if ours else _FLOOR if row.name in FLOORS else _PEER
-        low, high = (pick(row.samples[figure]) * scale for pick in (min, max))
-        high = min(high, widest)
+        low, high = (bound * scale for bound in row.bounds(figure))
+        low, high = max(low, 0), min(high, widest)
         ax.barh(at, value, 0.68, color=color)
         ax.plot((low, high), (at, at), color=_INK, linewidth=0.6)
         weight = "bold" if ours else "normal"

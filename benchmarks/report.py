@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,15 @@ _COLUMNS: dict[str, list[Column]] = {
         ("First durable, s", "first_durable", 1),
         ("Later durable, s", "durable", 1),
     ],
+    "budget": [
+        ("Training time lost, %", "lost", 100),
+        ("By its own metric, %", "own_share", 100),
+        ("Saves", "saves", 1),
+        ("In seconds", "trained", 1),
+        ("Time with a save in flight, %", "beside", 100),
+        ("Stall, ms", "stall", 1e3),
+        ("Last save durable, s", "durable", 1),
+    ],
     "resume": [
         ("Samples skipped", "skipped", 1),
         ("Of those, read", "skipped_read", 1),
@@ -48,7 +58,10 @@ _COLUMNS: dict[str, list[Column]] = {
 
 
 def markdown(results: dict[str, Any]) -> str:
-    sections = ["Medians, with the least and the greatest sample in brackets."]
+    sections = [
+        "Medians, with the least and the greatest sample in brackets. "
+        "A figure with ± is a ratio of sums, with its 95% confidence interval."
+    ]
     for suite in results["suites"]:
         rows = rows_of(results, suite)
         sections += [f"## {suite}", describe(rows), _suite(suite, rows)]
@@ -89,9 +102,9 @@ def describe(rows: list[Row]) -> str:
 
 def number(value: float) -> str:
     """Two or three digits that count, and never an exponent."""
-    if value >= 10 or value == 0:
+    if abs(value) >= 10 or value == 0:
         return f"{value:,.0f}"
-    return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
+    return f"{value:.2f}" if abs(value) >= 0.1 else f"{value:.3f}"
 
 
 def _suite(suite: str, rows: list[Row]) -> str:
@@ -99,10 +112,11 @@ def _suite(suite: str, rows: list[Row]) -> str:
     if intervals := rows[0].spec.intervals:
         columns = [("Tokens/s, no saves", "tokens", 1)]
         columns += [(f"Every {n}, % of that", f"kept_{n}", 100) for n in intervals]
+        columns.append(("Saves", "saves", 1))
         columns.append(("Stall, ms", "stall", 1e3))
         columns.append(("Step during the upload, x", "slowdown", 1))
     ran = [row for row in rows if not row.error]
-    columns = [c for c in columns if any(c[1] in row.samples for row in ran)]
+    columns = [c for c in columns if any(c[1] in row for row in ran)]
     cells = [
         (row.label, *(_cell(row, figure, scale) for _, figure, scale in columns))
         for row in ran
@@ -113,9 +127,14 @@ def _suite(suite: str, rows: list[Row]) -> str:
 
 
 def _cell(row: Row, figure: str, scale: float) -> str:
-    if figure not in row.samples:
+    if figure not in row:
         return ""
-    low, high = (number(pick(row.samples[figure]) * scale) for pick in (min, max))
+    if figure in row.estimates:
+        value, margin = (part * scale for part in row.estimates[figure])
+        if math.isinf(margin):
+            return f"{value:.1f}, from too few samples"
+        return f"{value:.1f} ± {margin:.1f}" if margin else f"{value:,.0f}"
+    low, high = (number(bound * scale) for bound in row.bounds(figure))
     return number(row[figure] * scale) + (f" ({low}-{high})" if low != high else "")
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
+from benchmarks.confidence import Estimate, ratio
 from benchmarks.contenders import label
 from benchmarks.spec import Samples, Spec
 
@@ -15,6 +16,7 @@ class Row:
     spec: Spec
     samples: Samples = field(default_factory=dict)
     error: str = ""
+    estimates: dict[str, Estimate] = field(default_factory=dict)  # from all samples
 
     @property
     def name(self) -> str:
@@ -25,8 +27,20 @@ class Row:
         return label(self.name)
 
     def __getitem__(self, figure: str) -> float:
-        """The median. Raises ``KeyError`` if the figure was not measured."""
+        """The estimate or the median. Raises ``KeyError`` if it was not measured."""
+        if figure in self.estimates:
+            return self.estimates[figure].value
         return median(self.samples[figure])
+
+    def __contains__(self, figure: str) -> bool:
+        return figure in self.estimates or figure in self.samples
+
+    def bounds(self, figure: str) -> tuple[float, float]:
+        """The confidence interval, or else the least and the greatest sample."""
+        if figure in self.estimates:
+            value, margin = self.estimates[figure]
+            return value - margin, value + margin
+        return min(self.samples[figure]), max(self.samples[figure])
 
 
 def rows_of(results: dict[str, Any], suite: str) -> list[Row]:
@@ -34,22 +48,32 @@ def rows_of(results: dict[str, Any], suite: str) -> list[Row]:
     for record in results["suites"].get(suite, []):
         row = rows.setdefault(repr(record["spec"]), Row(Spec(url="", **record["spec"])))
         row.error = record.get("error", row.error)
-        for figure, values in _with_ratios(record.get("samples", {}), row.spec).items():
+        for figure, values in _with_slowdown(record.get("samples", {})).items():
             row.samples.setdefault(figure, []).extend(values)
+    for row in rows.values():
+        row.estimates = _estimates(row)
     return list(rows.values())
 
 
-def _with_ratios(samples: Samples, spec: Spec) -> Samples:
-    """Training is compared with the stretches without saves in the same processes."""
-    if "no_saves" not in samples:
+def _with_slowdown(samples: Samples) -> Samples:
+    """Steps are compared with those without saves in the same processes."""
+    if not (in_flight := samples.get("step_in_flight")):
         return samples
-    tokens = spec.ranks * spec.batch[0] * spec.batch[1]
-    alone = sum(samples["no_saves"]) / len(samples["no_saves"])
-    derived = {"tokens": [tokens / alone], "stall": []}
-    for n in spec.intervals:
-        derived["stall"] += samples.get(f"stall_{n}", [])
-        derived[f"kept_{n}"] = [alone / s for s in samples[f"every_{n}"]]
     step = median(samples["step"])
-    if in_flight := samples.get("step_in_flight"):
-        derived["slowdown"] = [seconds / step for seconds in in_flight]
-    return samples | {name: values for name, values in derived.items() if values}
+    return samples | {"slowdown": [seconds / step for seconds in in_flight]}
+
+
+def _estimates(row: Row) -> dict[str, Estimate]:
+    samples, spec, found = row.samples, row.spec, {}
+    if trained := samples.get("trained"):
+        found["lost"] = ratio(samples["lost"], trained)
+        found["beside"] = Estimate(sum(samples["beside"]) / sum(trained), 0)
+        found["trained"] = Estimate(sum(trained), 0)
+        found["saves"] = Estimate(sum(samples["saves"]), 0)
+    if "step" in samples:
+        tokens = spec.ranks * spec.batch[0] * spec.batch[1]
+        found["tokens"] = Estimate(tokens / fmean(samples["step"]), 0)
+        for n in spec.intervals:
+            found[f"kept_{n}"] = ratio(samples[f"without_{n}"], samples[f"with_{n}"])
+        found["saves"] = Estimate(len(samples["stall"]), 0)
+    return found

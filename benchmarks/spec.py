@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 GIB = 1 << 30
+_LEAST_HOST_MEMORY = 1 << 20
 
 # Each figure's samples, in seconds, bytes or counts.
 Samples = dict[str, list[float]]
@@ -27,9 +28,20 @@ class Spec:
     restart: bool = False  # a second set of processes then loads what was saved
     data: str | None = None
     intervals: tuple[int, ...] = ()
+    seconds: float = 0  # of training
     batch: tuple[int, int] = (1, 128)  # sequences on each rank, and their tokens
     samples: int = 0
     checkout: str | None = None  # where to import asyncckpt from
+
+
+def window_for(share: int) -> int:
+    """The ``host_memory`` that is measured: an eighth of a rank's bytes."""
+    return max(share // 8, _LEAST_HOST_MEMORY)
+
+
+def allowance_for(window: float) -> float:
+    """The extra memory that a rank with this ``host_memory`` may take."""
+    return 1.1 * window + (64 << 20)
 
 
 class CannotRun(Exception):

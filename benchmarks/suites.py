@@ -20,9 +20,12 @@ _OURS = "floor asyncckpt overlap window"
 _PEERS = "dcp-tuned dcp-process torch-checkpointing torchsnapshot save_state"
 _ON_S3 = "obstore asyncckpt dcp-tuned dcp-process s3torchconnector torchsnapshot"
 _TRAINING = {
-    "fsdp2": "asyncckpt overlap dcp dcp-tuned dcp-process torchsnapshot save_state",
-    "zero3": "asyncckpt overlap deepspeed",
+    "fsdp2": "dcp dcp-tuned dcp-process torch-checkpointing save_state",
+    "zero3": "deepspeed",
 }
+_SCHEDULED = "budget-control budget budget-throttled fixed-throttled"
+# In GiB. Only short steps give enough comparisons to see through a machine's noise.
+_TRAINING_SIZE, _BUDGET_SIZE = 0.1, 0.03
 # The ranks' figures that add up. Of the others, the slowest rank's counts.
 _SUMMED = ("bytes", "tensors", "cpu", "first_cpu", "memory", "disk_read")
 
@@ -77,17 +80,30 @@ def _resume(base: Spec, options: Namespace) -> list[Spec]:
 def _training(strategy: str) -> Callable[[Spec, Namespace], list[Spec]]:
     def specs(base: Spec, options: Namespace) -> list[Spec]:
         return _each(
-            _TRAINING[strategy],
-            base,
+            f"control asyncckpt overlap {_TRAINING[strategy]}",
+            _trained(base, options, strategy, _TRAINING_SIZE),
             trial="training.train",
-            strategy=strategy,
-            ranks=max(base.ranks, 2),
-            data=options.data,
             intervals=tuple(options.intervals),
-            batch=(options.batch_size, options.context),
         )
 
     return specs
+
+
+def _budget(base: Spec, options: Namespace) -> list[Spec]:
+    base = _trained(base, options, "fsdp2", _BUDGET_SIZE)
+    return _each(_SCHEDULED, base, trial="budget.train")
+
+
+def _trained(base: Spec, options: Namespace, strategy: str, size: float) -> Spec:
+    return replace(
+        base,
+        size=base.size or size,
+        strategy=strategy,
+        ranks=max(base.ranks, 2),
+        data=options.data,
+        seconds=options.seconds,
+        batch=(options.batch_size, options.context),
+    )
 
 
 SUITES = {
@@ -104,6 +120,7 @@ SUITES = {
     "resume": _resume,
     "train-fsdp2": _training("fsdp2"),
     "train-zero3": _training("zero3"),
+    "budget": _budget,
 }
 _NEED_A_BUCKET = ("s3", "s3-tls", "lora")
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.contenders import FLOORS, OURS
 from benchmarks.results import Row, rows_of
+from benchmarks.spec import allowance_for
 
 Rows = dict[str, Row]
 
@@ -54,7 +55,7 @@ def _of_allowance(figure: str) -> Callable[[Rows], float]:
 
     def measure(rows: Rows) -> float:
         row = rows["window"]
-        return max(row.samples[figure]) / (1.1 * row["window"] + (64 << 20))
+        return max(row.samples[figure]) / allowance_for(row["window"])
 
     return measure
 
@@ -149,6 +150,16 @@ TARGETS = (
         "Load, ten times the state",
         11,
         _ratio("load", "asyncckpt", "asyncckpt x10"),
+    ),
+    *(
+        Target(
+            ("budget",),
+            f'Training time lost under every="2%", {store} store',
+            3,
+            lambda rows, name=name: 100 * rows[name]["lost"],
+            "%",
+        )
+        for name, store in (("budget", "fast"), ("budget-throttled", "throttled"))
     ),
     Target(
         ("resume",),

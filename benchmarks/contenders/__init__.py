@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 CONTENDERS = {
     "floor": ("floor", "floors.Floor"),
     "obstore": ("bare obstore", "floors.Obstore"),
+    "control": ("control, no saves", "floors.Idle"),
     "asyncckpt": ("asyncckpt", "ours.Ours"),
     "overlap": ("asyncckpt, overlap", "ours.Overlap"),
     "window": ("asyncckpt, window", "ours.Window"),
@@ -29,9 +30,13 @@ CONTENDERS = {
     "save_state": ("accelerate save_state", "others.SaveState"),
     "deepspeed": ("DeepSpeed", "others.DeepSpeed"),
     "decoupled": ("DeepSpeed, decoupled", "others.Decoupled"),
+    "budget": ("2%, fast store", "scheduled.Budget"),
+    "budget-throttled": ("2%, throttled store", "scheduled.Throttled"),
+    "fixed-throttled": ("Every 10 steps, throttled store", "scheduled.Fixed"),
+    "budget-control": ("control, pretended saves", "scheduled.Pretending"),
 }
 OURS = ("asyncckpt", "overlap", "window", "stateful", "baseline")
-FLOORS = ("floor", "obstore")
+FLOORS = ("floor", "obstore", "control")
 
 
 def label(name: str) -> str:

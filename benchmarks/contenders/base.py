@@ -17,6 +17,7 @@ Finish = Callable[[], object]
 
 class Contender:
     syncs = False  # whether it calls fsync on all that it writes
+    saves = True  # A control does not.
     takes_urls = True
     host_memory: int | None = None  # the limit that it was given, on this rank
     strategies = ("plain", "fsdp2", "zero3", "pipeline")

@@ -20,6 +20,16 @@ _HUGE_PAGE = 2 << 20
 _OBJECT_BYTES = 32 << 20
 
 
+class Idle(Contender):
+    """The control. What it seems to cost is the error of the method."""
+
+    saves = False
+    syncs = True
+
+    def begin(self, step: int) -> Finish:
+        return lambda: None
+
+
 class Copier(Contender):
     """One ``_foreach_copy_`` to or from huge pages, warm from the first save on."""
 

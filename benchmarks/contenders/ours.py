@@ -11,8 +11,7 @@ from asyncckpt import AsyncCheckpointer
 from benchmarks.contenders.base import Contender, Finish
 from benchmarks.contenders.dcp import AppState
 from benchmarks.job import Job, local
-
-_LEAST_HOST_MEMORY = 1 << 20
+from benchmarks.spec import window_for
 
 
 class Ours(Contender):
@@ -21,8 +20,11 @@ class Ours(Contender):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._checkpointer = AsyncCheckpointer(
-            self.source(), self.url, **self.options()
+            self.source(), self.location(), **self.options()
         )
+
+    def location(self) -> str:
+        return self.url
 
     def options(self) -> dict[str, Any]:
         return {}
@@ -46,12 +48,10 @@ class Overlap(Ours):
 
 
 class Window(Ours):
-    """It may hold an eighth of the rank's share."""
-
     def __init__(self, job: Job) -> None:
         # A new job has no moments yet, and AdamW will have two for each weight.
         share = 3 * sum(local(master).nbytes for master in job.masters())
-        self.host_memory = max(share // 8, _LEAST_HOST_MEMORY)
+        self.host_memory = window_for(share)
         super().__init__(job)
 
     def options(self) -> dict[str, Any]:

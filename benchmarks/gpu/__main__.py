@@ -41,7 +41,7 @@ def main() -> int:
         "--scratch", default=".", help="a folder on the disk to measure"
     )
     parser.add_argument("--size", choices=SIZES, help="by default, what the GPU holds")
-    parser.add_argument("--seconds", type=float, default=430, help="the time limit")
+    parser.add_argument("--seconds", type=float, default=500, help="the time limit")
     parser.add_argument("--only", default="", help="a pattern for the parts' names")
     arguments = parser.parse_args()
     start, size = time.monotonic(), SIZES[arguments.size or _default_size()]

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from asyncckpt import AsyncCheckpointer
 from benchmarks.gpu.bare import Bare, timed
+from benchmarks.spec import window_for
 
 IsDurable = Callable[[], bool]
 
@@ -47,9 +48,15 @@ class Contender:
 
 
 class Ours(Contender):
-    def __init__(self, *args: Any, overlap: bool = False) -> None:
+    def __init__(self, *args: Any, overlap: bool = False, window: bool = False) -> None:
         super().__init__(*args)
-        self._checkpointer = AsyncCheckpointer(self.job, self.folder, overlap=overlap)
+        share = sum(tensor.nbytes for tensor in self.tensors())
+        self._checkpointer = AsyncCheckpointer(
+            self.job,
+            self.folder,
+            overlap=overlap,
+            host_memory=window_for(share) if window else None,
+        )
 
     def save(self, step: int) -> IsDurable:
         return self._checkpointer.save(step).done
@@ -151,6 +158,8 @@ CONTENDERS: dict[str, Callable[..., Contender]] = {
     "bare pinned copy": BareCopy,
     "asyncckpt": Ours,
     "asyncckpt, overlap": partial(Ours, overlap=True),
+    "asyncckpt, window": partial(Ours, window=True),
+    "asyncckpt, window, overlap": partial(Ours, window=True, overlap=True),
     "DCP, tuned": TunedDcp,
     "torch.save": TorchSave,
     "DCP, tuned, in a process": partial(TunedDcp, process=True),

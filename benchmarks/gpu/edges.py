@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 import xxhash
@@ -15,7 +17,10 @@ from torch import nn
 
 from asyncckpt import AsyncCheckpointer, CheckpointError
 from benchmarks.gpu.bare import host_buffer, pin, timed
+from benchmarks.gpu.pinned import Pinned
 from benchmarks.gpu.sizes import Size
+from benchmarks.meters import PeakMemory
+from benchmarks.spec import allowance_for, window_for
 
 MIB, GIB = 1 << 20, 1 << 30
 _MOST_EXTRA_MIB = 256
@@ -59,11 +64,7 @@ def a_change_through_data_is_never_committed(size: Size, folder: str) -> str:
 def gpu_memory_of_a_save_and_a_load(size: Size, folder: str) -> str:
     """Weights that are not contiguous would each be copied through a temporary."""
     job = _job(size)
-    for weight in job["model"]:
-        weight.data = weight.data.view(256, -1).t()
-        weight.grad = torch.ones_like(weight)
-    job["optimizer"].step()
-    job["optimizer"].zero_grad()
+    _step_with_transposed_weights(job)
 
     def save(step: int, overlap: bool) -> None:
         with AsyncCheckpointer(
@@ -79,6 +80,40 @@ def gpu_memory_of_a_save_and_a_load(size: Size, folder: str) -> str:
     text = ", ".join(f"{name} {mebibytes} MiB" for name, mebibytes in extra.items())
     assert max(extra.values()) <= _MOST_EXTRA_MIB, text
     return _on_gpu_only(size, f"beside {2 * size.edge_mebibytes} MiB of state: {text}")
+
+
+def memory_with_a_window(size: Size, folder: str) -> str:
+    """The window is an eighth of the state, which is the size of one tensor."""
+    job = _job(size)
+    _step_with_transposed_weights(job)
+    window = window_for(2 * size.edge_mebibytes * MIB)
+    momenta = (state["momentum_buffer"] for state in job["optimizer"].state.values())
+    tensors = [*job["model"].parameters(), *momenta]
+    expected = [tensor.detach().clone() for tensor in tensors]
+
+    def save_and_load(step: int, overlap: bool) -> None:
+        with AsyncCheckpointer(
+            job, folder, overlap=overlap, host_memory=window, keep_last=1
+        ) as checkpointer:
+            checkpointer.save(step).result()
+            for tensor in tensors:
+                tensor.detach().zero_()
+            checkpointer.load(step)
+
+    pinned, resident, on_gpu = Pinned(), PeakMemory(), 0
+    is_cuda = size.device == "cuda"
+    with pinned.watching(torch.cuda.cudart()) if is_cuda else nullcontext():
+        for step, overlap in enumerate((False, True)):
+            peak = _peak_mebibytes(size, partial(save_and_load, step, overlap))
+            on_gpu = max(on_gpu, peak)
+            assert all(map(torch.equal, tensors, expected)), "the load gave other bits"
+    text = (
+        f"with a window of {window // MIB} MiB: pinned {pinned.peak // MIB} MiB, "
+        f"resident {resident.extra_bytes() // MIB} MiB, on the GPU {on_gpu} MiB"
+    )
+    assert pinned.peak <= allowance_for(window), text
+    assert on_gpu <= _MOST_EXTRA_MIB, text
+    return _on_gpu_only(size, text)
 
 
 def rates_of_this_machine(size: Size, folder: str) -> str:
@@ -104,6 +139,7 @@ CHECKS = [
     capture_while_the_buffer_is_pinned,
     capture_during_saves,
     gpu_memory_of_a_save_and_a_load,
+    memory_with_a_window,
     a_change_through_data_is_never_committed,
 ]
 
@@ -121,6 +157,14 @@ def _job(size: Size) -> dict:
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters(), momentum=0.9),
     }
+
+
+def _step_with_transposed_weights(job: dict) -> None:
+    for weight in job["model"]:
+        weight.data = weight.data.view(256, -1).t()
+        weight.grad = torch.ones_like(weight)
+    job["optimizer"].step()
+    job["optimizer"].zero_grad()
 
 
 def _capture_for(size: Size, seconds: float) -> int:

@@ -54,9 +54,9 @@ class Report:
 
     def targets(self) -> list[str]:
         """A line for each target whose contenders have run."""
-        bare, ours, overlap = (
-            self.figures.get(name)
-            for name in ("bare pinned copy", "asyncckpt", "asyncckpt, overlap")
+        bare, saved = map(self.figures.get, ("bare pinned copy", "torch.save"))
+        ours, overlap, window = (
+            self.figures.get(f"asyncckpt{how}") for how in ("", ", overlap", ", window")
         )
         rows = []
         if bare and ours and bare["lost"] > 0:
@@ -71,6 +71,12 @@ class Report:
         if bare and overlap and overlap["step"] > bare["lost"]:
             share = overlap["lost"] / overlap["step"]
             rows.append(("Lost time with overlap over a step", share, 0.05))
+        if bare and window and bare["durable"] > 0:
+            share = window["lost"] / bare["durable"]
+            rows.append(("Lost time with a window over a bare write", share, 1.15))
+        if saved and window and saved["lost"] > 0:
+            share = window["lost"] / saved["lost"]
+            rows.append(("Lost time with a window over torch.save's", share, 1))
         return [
             f"{name}: {value:.2f}, at most {most}: {self._verdict(value, most)}"
             for name, value, most in rows

@@ -21,6 +21,7 @@ from tests.support.accelerators import make_accelerator
 
 STEPS, VOCABULARY = 3, 1001
 _KINDS = {"ddp": "MULTI_", "fsdp": "FSDP", "zero": "DEEPSPEED"}
+_WINDOW = "1MiB"  # On a GPU, the largest tensors exceed it.
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class Case:
     precision: str
     offload: bool = False
     overlap: bool = False
+    window: bool = False
 
     def __str__(self) -> str:
-        options = ["offload"] * self.offload + ["overlap"] * self.overlap
+        options = (o for o in ("offload", "overlap", "window") if getattr(self, o))
         return " ".join([self.strategy, self.precision, *options])
 
 
@@ -39,6 +41,9 @@ _SHARDED = ("fsdp2", "zero3", "fsdp1", "zero2", "zero1")
 CASES = [
     *(Case(strategy, "bf16") for strategy in ("ddp", *_SHARDED)),
     *(Case(strategy, "fp16", overlap=True) for strategy in ("ddp", *_SHARDED)),
+    Case("fsdp2", "bf16", window=True),
+    Case("ddp", "bf16", overlap=True, window=True),
+    Case("zero3", "fp16", offload=True, overlap=True, window=True),
     *(Case(strategy, "bf16", offload=True) for strategy in _SHARDED),
     Case("fsdp2", "bf16", offload=True, overlap=True),
     Case("zero3", "fp16", offload=True, overlap=True),
@@ -70,7 +75,10 @@ def train(case: Case, device: str, folder: str, resumes: bool) -> list[float]:
             losses.append(loss.detach())
         return losses
 
-    with AsyncCheckpointer(accelerator, folder, overlap=case.overlap) as checkpointer:
+    window = _WINDOW if case.window else None
+    with AsyncCheckpointer(
+        accelerator, folder, overlap=case.overlap, host_memory=window
+    ) as checkpointer:
         if resumes:
             checkpointer.load(STEPS)
         else:

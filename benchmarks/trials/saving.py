@@ -28,9 +28,7 @@ def save_and_load(spec: Spec) -> Samples:
     contender = kind(job)
     _await_idle()
     for step in range(spec.saves + 1):
-        if step and job.accelerator.is_main_process and meters.is_local(spec.url):
-            for name in os.listdir(spec.url):
-                meters.remove(f"{spec.url}/{name}")
+        clear(job)
         job.change()
         for figure, value in _save(job, contender, step).items():
             samples[figure if step else f"first_{figure}"].append(value)
@@ -79,12 +77,33 @@ def count_bytes_sent(spec: Spec) -> Samples:
         prefix = "" if step else "first_"
         samples[f"{prefix}sent"].append(_bytes_sent() - before)
         samples[f"{prefix}durable"].append(figures["durable"])
+    _check_load(job, contender, spec.saves)
+    return samples
+
+
+def clear(job: Job) -> None:
+    """Delete the trial's saves, if they are in a folder."""
+    url = job.spec.url
+    if job.accelerator.is_main_process and os.path.isdir(url):
+        for name in os.listdir(url):
+            meters.remove(f"{url}/{name}")
+
+
+def check_restores(job: Job, contender: Contender, step: int) -> None:
+    """Save once more, and require that a load brings back the same bits."""
+    if contender.saves:
+        contender.save(step)
+        contender.wait()
+        job.meet()
+        _check_load(job, contender, step)
+
+
+def _check_load(job: Job, contender: Contender, step: int) -> None:
     saved = job.fingerprint()
     job.change()
-    contender.load(spec.saves)
+    contender.load(step)
     if job.fingerprint() != saved:
         raise CannotRun("its load did not restore the saved state")
-    return samples
 
 
 def _save(job: Job, contender: Contender, step: int) -> dict[str, float]:

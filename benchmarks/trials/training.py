@@ -2,108 +2,89 @@
 
 from __future__ import annotations
 
-import sysconfig
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from itertools import count
 
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
-from transformers import AutoTokenizer
+from torch.utils.data import DataLoader
 
-from benchmarks import contenders, meters
+from benchmarks import contenders
 from benchmarks.contenders.base import Contender
 from benchmarks.job import Job, build
-from benchmarks.spec import CannotRun, Samples, Spec
+from benchmarks.spec import Samples, Spec
+from benchmarks.text import Stream
+from benchmarks.trials.saving import check_restores, clear
 
-_CHUNK = 1 << 16
-
-
-class Stream(IterableDataset):
-    """Token sequences without end. Each rank takes its share of the documents."""
-
-    def __init__(self, job: Job) -> None:
-        self._spec, self._rank = job.spec, job.accelerator.process_index
-
-    def __iter__(self) -> Iterator[Tensor]:
-        spec, tokens = self._spec, []
-        length = spec.batch[1]
-        encode = str.encode  # bytes are the tokens of a model that has no tokenizer
-        if spec.model:
-            encode = AutoTokenizer.from_pretrained(spec.model).encode
-        while True:
-            idle = True
-            for number, text in enumerate(_documents(spec.data)):
-                if number % spec.ranks == self._rank:
-                    tokens += encode(text)
-                    idle = idle and not text
-                while len(tokens) >= length:
-                    yield torch.tensor(tokens[:length])
-                    del tokens[:length]
-            if idle:
-                raise CannotRun(f"{spec.data} has too little text for every rank")
+_SAVES_IN_BLOCK = 2
 
 
 def train(spec: Spec) -> Samples:
-    """Stretches with saves lie between stretches without, in the same processes."""
+    """Short blocks, each with as many steps without saves as with them.
+
+    The steps without lie half before and half after the others, so a steady drift of
+    the machine's speed cancels out.
+    """
     job, samples = build(spec), defaultdict(list)
     job.step()
-    samples["bytes"].append(sum(tensor.nbytes for tensor in job.tensors()))
+    samples["bytes"].append(job.state_bytes())
     contender = contenders.find(spec.contender)(job)
-    batches = iter(contender.batches(DataLoader(Stream(job), spec.batch[0])))
-    job.step(next(batches))
-    contender.save(0)  # its costs are not those of a run's steady state
-    contender.wait()
-    job.step(next(batches))
-    stretch, step = max(spec.intervals), 1
-    for interval in (0, *spec.intervals, 0):
-        steps = -(-stretch // interval) * interval if interval else -(-stretch // 2)
-        job.meet()
-        start = time.perf_counter()
-        for number in range(steps):
-            if interval and number % interval == 0:
-                called = time.perf_counter()
-                contender.save(step)
-                job.settle()
-                samples[f"stall_{interval}"].append(time.perf_counter() - called)
-            _step(job, contender, next(batches), samples, saving=bool(interval))
-            step += 1
-        contender.wait()  # as the next save would
-        job.meet()
-        seconds = (time.perf_counter() - start) / steps
-        samples[f"every_{interval}" if interval else "no_saves"].append(seconds)
-        if job.accelerator.is_main_process and meters.is_local(spec.url):
-            for saved in Path(spec.url).iterdir():
-                meters.remove(str(saved))
+    loop = _Loop(job, contender)
+    loop.with_saves(1)  # The first saves cost more than those of a run's steady state.
+    loop.samples = samples
+    end = time.perf_counter() + spec.seconds
+    while True:
+        for interval in spec.intervals:
+            loop.prepare()
+            before = loop.without_saves(interval)
+            samples[f"with_{interval}"].append(loop.with_saves(interval))
+            samples[f"without_{interval}"].append(before + loop.without_saves(interval))
+        if job.on_any_rank(time.perf_counter() > end)[0]:
+            break
+    check_restores(job, contender, next(loop.saves))
     return samples
 
 
-def _step(
-    job: Job, contender: Contender, batch: Tensor, samples: Samples, *, saving: bool
-) -> None:
-    # Rank 0's view of the upload decides, so that all ranks keep the same steps.
-    uploading, start = contender.in_flight, time.perf_counter()
-    job.step(batch)
-    job.settle()
-    if job.accelerator.is_main_process and (uploading or not saving):
-        figure = "step_in_flight" if uploading else "step"
-        samples[figure].append(time.perf_counter() - start)
+class _Loop:
+    def __init__(self, job: Job, contender: Contender) -> None:
+        self._job, self._contender = job, contender
+        loader = DataLoader(Stream(job), job.spec.batch[0])
+        self._batches = iter(contender.batches(loader))
+        self.saves = count()
+        self.samples: Samples = defaultdict(list)
 
+    def prepare(self) -> None:
+        """Delete the last block's saves. The step after that is slow, and not timed."""
+        clear(self._job)
+        self._job.step(next(self._batches))
+        self._job.meet()
 
-def _documents(data: str | None) -> Iterator[str]:
-    """Text files, or a dataset on the Hub. By default, all installed Python source."""
-    root = Path(data or sysconfig.get_path("purelib"))
-    if not root.exists():
-        from datasets import load_dataset
+    def without_saves(self, steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._step(saving=False)
+        return self._seconds_since(start)
 
-        name, _, subset = str(data).partition(":")
-        rows = load_dataset(name, subset or None, split="train", streaming=True)
-        yield from (row["text"] for row in rows)
-        return
-    for path in root.rglob("*" if data else "*.py") if root.is_dir() else [root]:
-        if path.is_file():
-            with path.open(errors="replace") as file:
-                while text := file.read(_CHUNK):
-                    yield text
+    def with_saves(self, interval: int) -> float:
+        start = time.perf_counter()
+        for _ in range(_SAVES_IN_BLOCK):
+            called = time.perf_counter()
+            self._contender.save(next(self.saves))
+            self._job.settle()
+            self.samples["stall"].append(time.perf_counter() - called)
+            for _ in range(interval):
+                self._step(saving=True)
+        self._contender.wait()  # as the next save would
+        return self._seconds_since(start)
+
+    def _step(self, *, saving: bool) -> None:
+        # Rank 0's view of the upload decides, so that all ranks keep the same steps.
+        uploading, start = self._contender.in_flight, time.perf_counter()
+        self._job.step(next(self._batches))
+        self._job.settle()
+        if self._job.accelerator.is_main_process and (uploading or not saving):
+            figure = "step_in_flight" if uploading else "step"
+            self.samples[figure].append(time.perf_counter() - start)
+
+    def _seconds_since(self, start: float) -> float:
+        self._job.meet()
+        return time.perf_counter() - start

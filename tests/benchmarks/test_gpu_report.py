@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.gpu import resume
 from benchmarks.gpu.contenders import CONTENDERS
+from benchmarks.gpu.pinned import Pinned
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.runner import Runner
 from benchmarks.gpu.sizes import SIZES
@@ -32,6 +34,19 @@ def test_every_part_passes_and_is_in_the_report(tmp_path):
     assert all(f"\n| {name} |" in text for name in CONTENDERS)
     assert "rehearsal" in text
     assert os.listdir(tmp_path) == ["report.md"]
+
+
+def test_pinned_memory_is_the_most_that_was_registered_at_once():
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, nbytes, flags: int(nbytes > 50),
+        cudaHostUnregister=lambda address: 0,
+    )
+    pinned = Pinned()
+    with pinned.watching(runtime):
+        errors = [runtime.cudaHostRegister(n, n, 0) for n in (10, 20, 99)]
+        runtime.cudaHostUnregister(20)
+        runtime.cudaHostRegister(5, 5, 0)
+    assert (errors, pinned.peak) == ([0, 0, 1], 30)
 
 
 def test_it_goes_on_past_a_failure_and_says_what_it_had_no_time_for(tmp_path):

@@ -83,6 +83,22 @@ def test_a_pipelines_ratio_to_dcp_is_judged_by_the_dense_models():
     assert f"Load {judged} 1.50x | **missed** |" in text
 
 
+def test_a_window_is_judged_by_its_worst_peak_and_by_the_floors_time_to_durable():
+    mib = 1 << 20
+    peaks = {"window_save": [87 * mib], "window_load": [0, 0, 348 * mib]}
+    records = [
+        record("floor", stall=[0.1], durable=[0.5]),
+        record("window", stall=[0.4], window=[100 * mib], **peaks),
+        record("save_state", stall=[0.8]),
+    ]
+    text = " ".join(report.markdown({"suites": {"state": records}}).split())
+    judged = "with a window / (1.1x the window + 64 MiB) | state | 1x |"
+    assert f"a save {judged} 0.50x | met |" in text
+    assert f"a load {judged} 2.00x | **missed** |" in text
+    assert "floor's time to durable | state | 1.15x | 0.80x | met |" in text
+    assert "save_state's | state | 1x | 0.50x | met |" in text
+
+
 def test_rounds_are_pooled_and_a_miss_and_an_absent_peer_are_reported():
     absent = {"spec": {"trial": "", "contender": "dcp"}, "error": "not installed"}
     records = [
