@@ -115,7 +115,7 @@ def peers_of(rank: int, size: int, store: Any) -> Peers:
 
 def _save(peers: Peers, run: Path, rank: SimulatedRank) -> str:
     """Return the committed folder."""
-    staged = Staged(1, b"{}", rank.plan, rank, None, 0.0, 0.0)
+    staged = Staged(1, b"{}", rank.plan, rank, None, 0.0)
     storage, options = Storage(Location.parse(run)), SaveOptions(Retention())
     history, call = rank.new_history(), Call("save(1)", payload=rank.holdings)
     with Rendezvous(peers, call, Timeouts(_SECONDS, _SECONDS)) as ranks:
@@ -138,7 +138,7 @@ def _without_uploads(run: Path) -> Any:
         replicas: dict[str, int],
         listing: RankListing,
     ) -> Ack:
-        rank, folder = staged.snapshot, run / storage.attempt.folder
+        rank, folder = staged.stager, run / storage.attempt.folder
         if rank.ack is None:
             return rank.write(folder, listing)
         if rank.rank == 0:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -28,7 +27,7 @@ from benchmarks.scale_job import Job
 
 
 class SimulatedRank:
-    """Stands in for a rank's `Snapshot`, and for its upload.
+    """Stands in for a rank's `Stager`, and for its upload.
 
     One that no load reads from takes rank 0's files and an empty index, to save time.
     """
@@ -39,13 +38,26 @@ class SimulatedRank:
         self.state = replace(state, pieces=[])
         self.plan = _plan(state, rank) if is_read else _borrowed_plan(job, rank)
         self.replicas = ReplicaSample([])
-        self.buffer = SimpleNamespace(bytes=_MadeUpBytes(job, self.plan))
+        self._job = job
         self._sets = RankSets(self.plan, state, rank)
         self.holdings = self._sets.holdings({})
         self.ack: Ack | None = None
 
     def new_history(self) -> History:
-        return _History(_sets=self._sets)
+        return History(_sets=self._sets)
+
+    def read(self, file: int, start: int, stop: int) -> Iterator[bytes]:
+        """Yield a few bytes that no other tensor has."""
+        content = self._job.content(self._names[file, start])
+        yield hashes.digest(content.encode()).encode()
+
+    @cached_property
+    def _names(self) -> dict[tuple[int, int], str]:
+        return {
+            (file, at): tensor.name
+            for file, (shard, _) in enumerate(self.plan.files)
+            for tensor, _, at in shard.parts
+        }
 
     def write(self, folder: Path, listing: RankListing) -> Ack:
         """Make this rank's files, as `write_share` does."""
@@ -81,31 +93,6 @@ class SimulatedRank:
             waited=0.0,
         )
         return self.ack
-
-
-class _MadeUpBytes:
-    """A buffer whose slice at a piece is a few bytes that no other tensor has."""
-
-    def __init__(self, job: Job, plan: SavePlan) -> None:
-        self._job, self._plan = job, plan
-
-    def __getitem__(self, part: slice) -> bytes:
-        return hashes.digest(
-            self._job.content(self._names[part.start]).encode()
-        ).encode()
-
-    @cached_property
-    def _names(self) -> dict[int, str]:
-        return {
-            start + at: tensor.name
-            for shard, start in self._plan.files
-            for tensor, _, at in shard.parts
-        }
-
-
-class _History(History):
-    def weight_check(self, plan: SavePlan) -> Any:
-        return SimpleNamespace(fingerprint=lambda data: "")
 
 
 def _plan(state: State, rank: int) -> SavePlan:

@@ -16,6 +16,8 @@ PAGE = 4096
 FILE_BYTES = 128 << 20  # of data: few enough files, each one quick request
 _FEWEST_WRITERS, _MOST_WRITERS = 8, 128
 _FILE_TENSORS = 50_000  # keeps a header far below safetensors' 100 MB
+_TABLE_BYTES = 64  # of a header with no tensor
+_ENTRY_BYTES = 80  # of a tensor's entry there, besides its name and its dimensions
 
 Part = tuple[TensorInfo, Region]
 
@@ -42,21 +44,27 @@ def page_ceiling(nbytes: int) -> int:
     return -(-nbytes // PAGE) * PAGE
 
 
-def pack(parts: Iterable[Part], file_bytes: int) -> Iterator[Shard]:
-    """Fill files in order, cutting a region where a file is full."""
+def pack(
+    parts: Iterable[Part], file_bytes: int, *, with_header: bool = False
+) -> Iterator[Shard]:
+    """Fill files in order, cutting a region where a file is full.
+
+    ``file_bytes`` limits a file's data, or ``with_header`` all of it.
+    """
     batch: list[Part] = []
-    room = file_bytes
+    room = full = file_bytes - (PAGE + _TABLE_BYTES) * with_header
     # Widest first: safetensors allows no padding, and each part must be aligned.
     for tensor, region in sorted(parts, key=lambda part: -ITEMSIZE[part[0].dtype]):
         itemsize = ITEMSIZE[tensor.dtype]
+        entry = _most_entry_bytes(tensor) if with_header else 0
         start = region.start
         while start < region.stop:
-            if room < itemsize or len(batch) == _FILE_TENSORS:
+            if batch and (room - entry < itemsize or len(batch) == _FILE_TENSORS):
                 yield _shard(batch)
-                batch, room = [], file_bytes
-            stop = min(region.stop, start + room // itemsize)
+                batch, room = [], full
+            stop = min(region.stop, start + max((room - entry) // itemsize, 1))
             batch.append((tensor, region.between(start, stop)))
-            room -= (stop - start) * itemsize
+            room -= entry + (stop - start) * itemsize
             start = stop
     if batch:
         yield _shard(batch)
@@ -93,6 +101,10 @@ def header(
     text = msgspec.json.encode(table)
     length = max(page_ceiling(8 + len(text)), least_bytes) - 8
     return length.to_bytes(8, "little") + text.ljust(length)
+
+
+def _most_entry_bytes(tensor: TensorInfo) -> int:
+    return len(msgspec.json.encode((tensor.name, tensor.shape))) + _ENTRY_BYTES
 
 
 def _listed_shape(region: Region) -> tuple[int, ...]:

@@ -226,7 +226,9 @@ def _check(
         plan_empty_buffers(restoration, is_imported=manifest.is_imported)
 
         # 6. Read the byte ranges that hold those items, and check their hashes.
-        staged = StagedLoad(reader, restoration.items, expected_bytes(job))
+        staged = StagedLoad(
+            reader, restoration.items, expected_bytes(job), context.host_memory
+        )
         cleanup.callback(staged.release)
         staged.read_and_check()
         hook_files = _fetch_files(context, reader, restoration.notes, cleanup)

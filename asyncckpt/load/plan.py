@@ -143,7 +143,20 @@ def fit_window(
     if usual <= least or usual <= (spare := host_memory.spare(unfilled)):
         return list(spans), usual
     window = max(spare // 2 // block_bytes * block_bytes, least)
-    return [part for span in spans for part in _cut(span, window, block_bytes)], window
+    return cut_spans(spans, window, block_bytes), window
+
+
+def cut_spans(spans: Sequence[Span], window: int, block_bytes: int) -> list[Span]:
+    """Return spans that each fit ``window``, a whole number of blocks from two on."""
+    return [
+        part
+        for span in spans
+        for part in (
+            [span]
+            if buffer_bytes([span]) <= window
+            else _cut(span, window, block_bytes)
+        )
+    ]
 
 
 def _cut(span: Span, window: int, block: int) -> Iterator[Span]:

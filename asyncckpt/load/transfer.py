@@ -15,7 +15,14 @@ from asyncckpt.errors import CheckpointError, DamagedCheckpointError, HostMemory
 from asyncckpt.format.dtypes import ITEMSIZE, WIDEST, carrier, torch_dtype
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import whole
-from asyncckpt.load.plan import Span, batches, buffer_bytes, fit_window, in_buffer
+from asyncckpt.load.plan import (
+    Span,
+    batches,
+    buffer_bytes,
+    cut_spans,
+    fit_window,
+    in_buffer,
+)
 from asyncckpt.load.sources.base import REQUEST_BYTES, CheckpointSource, requests
 from asyncckpt.log import size_text
 from asyncckpt.staging import host_memory, pinning
@@ -194,73 +201,73 @@ def free_address_space(checkpoint_bytes: int) -> None:
         pool.clear()
 
 
-def _serves_live(span: Span) -> bool:
-    return any(copy.item.live for copy in span.copies)
+def _split(spans: Sequence[Span], lets_pass: bool) -> tuple[list[Span], list[Span]]:
+    """Return the spans to hold until the vote, and those that need only pass through.
+
+    Those that serve no live tensor may pass, which spares faulting in a whole buffer.
+    But our own spans are whole files, too few in a window to keep storage busy.
+    """
+    held, passing = list[Span](), list[Span]()
+    for span in spans:
+        passes = lets_pass and not any(copy.item.live for copy in span.copies)
+        (passing if passes else held).append(span)
+    return held, passing
 
 
 class StagedLoad:
     """Holds a rank's share in a buffer, checked, until the ranks have voted.
 
+    What the buffer cannot hold is checked, dropped, and read again after the vote.
     ``save_bytes`` is what a save will need, so that one buffer can serve both.
     """
 
     def __init__(
-        self, reader: CheckpointSource, items: Sequence[ReadItem], save_bytes: int
+        self,
+        reader: CheckpointSource,
+        items: Sequence[ReadItem],
+        save_bytes: int,
+        limit: int | None = None,
     ) -> None:
-        self._reader, self._save_bytes = reader, save_bytes
+        block = reader.manifest.block_bytes
+        self._reader, self._save_bytes = reader, min(save_bytes, limit or save_bytes)
         fresh = fresh_bytes(items)
         if fresh and not host_memory.has_memory(0, fresh):
             pool.clear()  # The new tensors need the memory more than an idle buffer.
         require_memory(
             fresh, "The state that this job has no tensors for yet", mapped=True
         )
-        self._spans = reader.plan(items)
-        total = max(buffer_bytes(self._held()), window_bytes(self._passing()))
-        buffer = pool.take(total)
+        spans = reader.plan(items)
+        held, passing = _split(spans, reader.manifest.is_imported)
+        total = size = max(buffer_bytes(held), window_bytes(passing))
+        if limit and size > (most := max(limit // block, 2) * block):
+            spans, size = cut_spans(spans, most, block), most
+        buffer = pool.take(size)
         if buffer is None:
             # A later save fills this buffer with no further check, so its whole size
             # must fit now.
-            sizes = (max(total, save_bytes), total)
-            size = next((n for n in sizes if host_memory.has_memory(n, fresh)), None)
-            if size is None:
-                self._spans, size = fit_window(
-                    self._spans,
-                    window_bytes(self._spans),
-                    reader.manifest.block_bytes,
-                    fresh,
-                )
-            buffer = pool.allocate(size)
-        self._buffer = buffer
-        self._holds_all = buffer.nbytes >= buffer_bytes(self._held())
-        self._used_bytes = min(total, buffer.nbytes)
-
-    def _held(self) -> list[Span]:
-        return [span for span in self._spans if not self._passes(span)]
-
-    def _passing(self) -> list[Span]:
-        return list(filter(self._passes, self._spans))
-
-    def _passes(self, span: Span) -> bool:
-        """Whether it needs only a window, which spares faulting in the whole buffer.
-
-        Our own spans are whole files, too few in a window to keep storage busy.
-        """
-        return self._reader.manifest.is_imported and not _serves_live(span)
+            sizes = (max(size, self._save_bytes), size)
+            room = next((n for n in sizes if host_memory.has_memory(n, fresh)), None)
+            if room is None:
+                usual = min(window_bytes(spans), size)
+                spans, room = fit_window(spans, usual, block, fresh)
+            size, buffer = min(size, room), pool.allocate(room)
+        self._buffer, self._is_used = buffer, False
+        if size < total:
+            held, passing = _split(spans, True)
+        # Cut from the end, so that the batch which stays in the buffer is a full one.
+        *dropped, self._kept = [b[::-1] for b in batches(held[::-1], size)][::-1]
+        self._dropped, self._passing = dropped, list(batches(passing, size))
 
     def read_and_check(self) -> None:
         """Read and check everything. Fill only the memory that nothing uses yet."""
-        passing = batches(self._passing(), self._used_bytes)
-        for batch in (*passing, *batches(self._held(), self._buffer.nbytes)):
-            receive(self._reader, batch, self._buffer)
+        for batch in (*self._passing, *self._dropped, self._kept):
+            receive(self._reader, batch, self._untouched_buffer())
 
     def copy_to_live_tensors(self) -> None:
-        if self._holds_all:
-            fill(self._held(), self._buffer, live=True)
-            return
-        spans = list(filter(_serves_live, self._spans))
-        for batch in batches(spans, self._buffer.nbytes):
+        fill(self._kept, self._buffer, live=True)
+        for batch in self._dropped:
             try:
-                fetch(self._reader, batch, self._buffer)
+                fetch(self._reader, batch, self._untouched_buffer())
             except CheckpointError as error:
                 raise CheckpointError(
                     "The checkpoint passed its check, but reading it again failed: "
@@ -269,11 +276,19 @@ class StagedLoad:
                 ) from error
             fill(batch, self._buffer, live=True)
 
+    def _untouched_buffer(self) -> Buffer:
+        """A read that was given up may yet land, on top of the next batch's bytes."""
+        if self._is_used and self._reader.storage.abandoned:
+            self._buffer.free()
+            self._buffer = pool.allocate(self._buffer.nbytes)
+        self._is_used = True
+        return self._buffer
+
     def release(self) -> None:
         too_large = self._buffer.nbytes > 1.1 * self._save_bytes
         if too_large or self._reader.storage.abandoned:
             self._buffer.free()
         else:
             pool.give_back(self._buffer)
-        self._spans = []
+        self._kept, self._dropped, self._passing = [], [], []
         del self._buffer

@@ -167,7 +167,7 @@ def build_manifest(
     attempt: Attempt, staged: Staged, acks: list[Ack], union: Union
 ) -> Manifest:
     """Check that the ranks' shares cover every tensor. ``staged`` is rank 0's."""
-    state = staged.snapshot.state
+    state = staged.stager.state
     if others := [
         r for r, ack in enumerate(acks) if ack.rules_digest != acks[0].rules_digest
     ]:

@@ -25,10 +25,9 @@ class FilesToWrite:
         self.tensor_bytes = sum(s.size - len(s.header) for s in self.shards.values())
 
     @contextmanager
-    def contents(self, number: int, buffer: memoryview) -> Iterator[memoryview]:
-        """Yield a file's bytes. To close its gaps, this moves data in the buffer."""
-        (planned, start), shard = self._plan.files[number], self.shards[number]
-        data = buffer[start : start + planned.size]
+    def contents(self, number: int, data: memoryview) -> Iterator[memoryview]:
+        """Yield a staged file's bytes. To close its gaps, this moves them."""
+        (planned, _), shard = self._plan.files[number], self.shards[number]
         if shard is planned:
             yield data
             return

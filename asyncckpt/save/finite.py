@@ -6,6 +6,7 @@ sampled. A NaN in training spreads along whole rows and columns, which a sample 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from asyncckpt.format import hashes
 from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.finite import Bytes, all_finite, can_be_non_finite
 from asyncckpt.save.plan import SavePlan
+from asyncckpt.staging.stager import Stager
 
 # Weights are read whole up to this size, or up to this share of what the rank saves.
 _WHOLE_BYTES = 4 << 20
@@ -27,7 +29,7 @@ _LINES_APART = 83
 
 @dataclass
 class _Span:
-    """Weights of one dtype that lie end to end in the buffer."""
+    """Weights of one dtype that lie end to end in a file."""
 
     dtype: str
     bounds: list[int]  # weight n lies between bounds n and n + 1
@@ -43,6 +45,12 @@ class _Span:
         values = buffer[self.bounds[0] : self.bounds[-1]]
         ends = values.view(f"V{ITEMSIZE[self.dtype]}").take(self._end_elements)
         return ends.view(np.uint8)
+
+    def end_ranges(self) -> Iterator[tuple[int, int]]:
+        """Where those values lie in the file."""
+        size = ITEMSIZE[self.dtype]
+        for element in self._end_elements.tolist():
+            yield (at := self.bounds[0] + element * size), at + size
 
     def looks_finite(self, buffer: Bytes, stride: int) -> bool:
         data = buffer[self.bounds[0] : self.bounds[-1]]
@@ -90,28 +98,41 @@ class WeightCheck:
             # Odd, so that it meets every column of rows whose length is a power of two.
             self._stride = _LINES_APART * nbytes // plan.tensor_bytes | 1
 
-    def non_finite_in(self, file: int, buffer: memoryview) -> str | None:
+    def non_finite_in(self, file: int, contents: memoryview) -> str | None:
         """The name of a weight in this file of the plan that is not finite."""
-        data = np.frombuffer(buffer, np.uint8)
+        data = np.frombuffer(contents, np.uint8)
         for span in self._by_file[file]:
             if not span.looks_finite(data, self._stride):
                 return span.first_non_finite(data)
         return None
 
-    def fingerprint(self, buffer: memoryview) -> str:
-        """A hash that tells these weights from those of a model trained anew."""
-        data = np.frombuffer(buffer, np.uint8)
+    def ends_in(self, file: int, contents: memoryview) -> bytes:
+        """Return this file's part of the weights' fingerprint."""
+        data = np.frombuffer(contents, np.uint8)
+        return b"".join(span.ends(data).tobytes() for span in self._by_file[file])
+
+    def fingerprint_ahead(self, stager: Stager) -> str:
+        """Return the fingerprint before any file is written, which is slow."""
         return hashes.digest_all(
-            span.ends(data).data for spans in self._by_file for span in spans
+            part
+            for file, spans in enumerate(self._by_file)
+            for span in spans
+            for start, stop in span.end_ranges()
+            for part in stager.read(file, start, stop)
         )
 
 
+def fingerprint(ends: dict[int, bytes]) -> str:
+    """A hash that tells these weights from those of a model trained anew."""
+    return hashes.digest_all(ends[file] for file in sorted(ends))
+
+
 def _spans(plan: SavePlan, file: int, trainable: set[str]) -> list[_Span]:
-    shard, base = plan.files[file]
+    shard, _ = plan.files[file]
     spans: list[_Span] = []
     for tensor, region, at in shard.parts:
         if tensor.name in trainable:
-            start, dtype = base + at, tensor.dtype
+            start, dtype = at, tensor.dtype
             if not spans or (spans[-1].dtype, spans[-1].bounds[-1]) != (dtype, start):
                 spans.append(_Span(dtype, [start]))
             spans[-1].bounds.append(start + region.numel * ITEMSIZE[dtype])

@@ -47,6 +47,7 @@ class History:
     # whether pruning has finished since the last load or the start of a save
     is_pruned: bool = False
     warned_of_metric: bool = False
+    warned_of_memory: bool = False
     last_finite_hint: str | None = None  # kept while saves go on being non-finite
     _last: _LastCommit | None = None  # unless a full load has come since
     _is_resumed: bool = False
@@ -76,6 +77,11 @@ class History:
         # A class with __slots__. Then only the steps and weights can tell.
         except TypeError:
             self._models = []
+
+    def needs_fingerprint(self, step: int) -> bool:
+        """Whether `starts_over_at` looks at the weights."""
+        last = self._last
+        return bool(self.is_closed and last and step == last.first_step)
 
     def starts_over_at(self, step: int, weights: str) -> bool:
         """Whether a save of ``step`` belongs to a new job in this process.

@@ -29,6 +29,7 @@ from asyncckpt.format.pieces import (
 )
 from asyncckpt.format.rules import Group
 from asyncckpt.save.plan import SavePlan
+from asyncckpt.staging.stager import Stager
 
 _SAMPLE_BYTES = 256
 _REPORT_BYTES = 5 << 20  # The c10d store takes 8 MiB at once, and this goes as Base64.
@@ -172,21 +173,21 @@ class RankSets:
         request: ReportRequest,
         state: State,
         replicas: dict[str, int],
-        buffer: memoryview,
+        stager: Stager,
     ) -> Report:
         sets, exports = {}, {}
         for holding, tensors in self._sets.items():
             if request.reporters.get(holding.digest) == self._rank:
                 sets[holding.digest] = TensorSet(
                     [with_group(tensor, 0) for tensor in tensors],
-                    [self._sample(tensor, buffer) for tensor in tensors],
+                    [self._sample(tensor, stager) for tensor in tensors],
                 )
                 if export := state.components[holding.component].export:
                     exports[holding.component] = export
         return Report(sets, exports, replicas if self._rank in request.suspects else {})
 
     def hashes(
-        self, batches: Mapping[str, bytes], buffer: memoryview
+        self, batches: Mapping[str, bytes], stager: Stager
     ) -> dict[str, dict[int, str]]:
         """Hash this rank's share of some tensors, by set and by batch.
 
@@ -199,7 +200,7 @@ class RankSets:
                 for tensor, number in zip(tensors, _numbers(numbers), strict=True):
                     by_number[number].append(tensor)
                 found[holding.digest] = {
-                    number: hashes.digest_all(self._contents(batch, buffer))
+                    number: hashes.digest_all(self._contents(batch, stager))
                     for number, batch in by_number.items()
                     if number
                 }
@@ -242,18 +243,17 @@ class RankSets:
         return tensor
 
     def _contents(
-        self, tensors: list[TensorInfo], buffer: memoryview
+        self, tensors: list[TensorInfo], stager: Stager
     ) -> Iterator[bytes | memoryview]:
         for tensor in sorted(tensors, key=lambda tensor: tensor.name):
             yield msgspec.json.encode(self.plan.region_of(tensor.name))
-            yield from self.plan.bytes_of(tensor, buffer)
+            yield from self.plan.bytes_of(tensor, stager)
 
-    def _sample(self, tensor: TensorInfo, buffer: memoryview) -> str:
+    def _sample(self, tensor: TensorInfo, stager: Stager) -> str:
         """Return a hash that tells most unequal tensors apart, from a few bytes."""
-        if not (must_match(tensor) and (data := self.plan.bytes_of(tensor, buffer))):
+        if not (must_match(tensor) and self.plan.region_of(tensor.name)):
             return ""
-        start = b"".join(part[:_SAMPLE_BYTES] for part in data)[:_SAMPLE_BYTES]
-        return hashes.digest(start)[:8]
+        return hashes.digest_all(self.plan.bytes_of(tensor, stager, _SAMPLE_BYTES))[:8]
 
 
 def _digest(value: object) -> str:

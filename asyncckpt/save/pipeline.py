@@ -1,7 +1,9 @@
 """One save, from the call to the deletion of old checkpoints, in the order it runs.
 
 `start` runs on the training thread, and is the stall. `_finish` runs on a thread of its
-own. Every rank goes through the same rounds of one `Rendezvous`, so an error on any
+own, which begins while the state is still being copied.
+
+Every rank goes through the same rounds of one `Rendezvous`, so an error on any
 rank fails the save on all.
 """
 
@@ -22,13 +24,10 @@ from asyncckpt import metrics
 from asyncckpt.distributed import Rendezvous
 from asyncckpt.errors import (
     CommitUnknownError,
-    HostMemoryError,
     RankError,
     StorageError,
     UsageError,
     as_checkpoint_error,
-    describe_error,
-    rebuild_error,
     whole_number,
 )
 from asyncckpt.format.manifest import encode_manifest
@@ -41,11 +40,12 @@ from asyncckpt.save import commit, prune
 from asyncckpt.save.attachments import store_late_files
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import Decision, Holdings, RankSets, Report, ReportRequest
+from asyncckpt.save.memory import make_stager, warn_of_shortage
 from asyncckpt.save.task import SaveContext, SaveOptions, Saves, SaveTask
 from asyncckpt.save.union import Union
 from asyncckpt.save.write import Ack, Staged, write_share
+from asyncckpt.staging import host_memory
 from asyncckpt.staging.buffers import pool
-from asyncckpt.staging.snapshot import Snapshot
 from asyncckpt.state.capture import capture
 from asyncckpt.state.exports import describe_job
 from asyncckpt.state.hooks import Hooks
@@ -103,7 +103,6 @@ def start(
             if isinstance(error, Exception):
                 raise failed from failed.__cause__
             raise
-        task.earlier_failures = context.saves.recheck_failures()
     return task
 
 
@@ -116,6 +115,7 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
         saves.latest.outcome.known.wait()
         waited = time.monotonic() - task.started
     saves.remove_fence()
+    task.earlier_failures = saves.recheck_failures()
 
     # 2. Let the program's hooks write their files.
     if options.run_hooks and (hooks := Hooks(context.source.accelerator)).on_save:
@@ -130,37 +130,51 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
         per_rank = saves.history.per_rank_names
         state = capture(job, overlap=options.overlap, per_rank_names=per_rank)
 
-        # 4. Plan this rank's files, and copy its share into the host buffer.
-        plan = saves.planner.plan(state, task.rank)
-        try:
-            snapshot = task.snapshot = Snapshot(state, plan)
-        except HostMemoryError:  # a save to another path may be about to free a buffer
-            for other in context.all_saves:
-                other.join()
-            snapshot = task.snapshot = Snapshot(state, plan)
+        # 4. Plan this rank's files, take host memory for them, and begin to copy.
+        plan, is_fenced = saves.planner.plan(state, task.rank), bool(state.watched)
+        wanted = min(plan.buffer_bytes, options.host_memory or plan.buffer_bytes)
+        _make_room(context, wanted)
+        timeout = max(context.timeouts.arrival, context.timeouts.silence)
+        stager, plan, shortage = make_stager(
+            state, plan, saves.planner, wanted, timeout
+        )
+        task.stager = stager
+        stager.start()
 
-        # 5. With overlap the copy is still running, so the next step must wait for it.
-        if state.watched:
+        # With overlap the copy outlasts the call, so the next step must wait for it.
+        if is_fenced:
             saves.fence = Fence(job)
-            saves.fence.install(entry_point(snapshot.fence))
+            saves.fence.install(entry_point(stager.fence))
 
-    stall = time.monotonic() - task.started
-    task.staged = Staged(
-        task.step, metadata, plan, snapshot, task.scratch, stall, waited
+    # 5. Copy the rest while the first files are written. A window waits for those.
+    task.hand_over(
+        Staged(task.step, metadata, plan, stager, task.scratch, waited, shortage)
     )
+
+
+def _make_room(context: SaveContext, wanted: int) -> None:
+    """Wait for saves to other paths, if this one needs the memory that they hold."""
+    held = sum(saves.staging_bytes for saves in context.all_saves)
+    if held and pool.idle_bytes < wanted:
+        limit = context.options.host_memory
+        if (limit and held + wanted > limit) or not host_memory.has_memory(wanted):
+            for saves in context.all_saves:
+                saves.join()
 
 
 def _finish(task: SaveTask) -> None:
     context, options, staged = task.context, task.context.options, task.staged
     storage, history, checkpoint = context.storage, context.saves.history, None
     try:
-        # 6. Wait for the copy to end, and for the save before to finish pruning.
-        error, call = None if staged else task.failure.error, task.call
+        # 6. Begin the background's copies, and wait for the save before to prune.
+        error, call = None if staged else task.call_error(), task.call
         if staged:
             try:
-                staged.snapshot.complete(context.timeouts.arrival)
-                sets = history.sets(staged.plan, staged.snapshot.state, task.rank)
-                holdings = sets.holdings(staged.snapshot.replicas.hashes())
+                stager = staged.stager
+                stager.fill_ahead()
+                stager.replicas.complete(context.timeouts.arrival)
+                sets = history.sets(staged.plan, stager.state, task.rank)
+                holdings = sets.holdings(stager.replicas.hashes)
                 call = replace(call, payload=holdings)
             except Exception as cause:
                 error = as_checkpoint_error(cause)
@@ -171,8 +185,7 @@ def _finish(task: SaveTask) -> None:
             with task.turn_to_arrive():
                 rendezvous.arrive()
             if error:
-                # A copy, since the training thread may be raising the error itself.
-                raise rebuild_error(*describe_error(error)) from error
+                raise error
             assert staged
 
             # 8 to 12.
@@ -213,13 +226,15 @@ def write_and_commit(
     options: SaveOptions,
 ) -> Committed:
     # 8. Rank 0 names the folder, and tells the others.
-    start, weights, union, state = None, "", None, staged.snapshot.state
+    start, weights, union, state = None, "", None, staged.stager.state
     sets = history.sets(staged.plan, state, rendezvous.rank)
     if rendezvous.rank == 0:
         if None in rendezvous.payloads:  # That rank has failed, so wait for its error.
             rendezvous.gather(None)
         with rendezvous.heartbeat():
-            weights = history.weight_check(staged.plan).fingerprint(staged.bytes)
+            if history.needs_fingerprint(staged.step):
+                check = history.weight_check(staged.plan)
+                weights = check.fingerprint_ahead(staged.stager)
             folders = find_folders(run_storage)
             attempt = commit.name_attempt(
                 run_storage, history, folders, staged.step, weights
@@ -231,7 +246,7 @@ def write_and_commit(
             run_storage.check_can_commit()
             sent = msgspec.to_builtins(rendezvous.payloads)
             union = Union(msgspec.convert(sent, list[Holdings]), state.groups)
-            replicas = sets.of_all_ranks(staged.snapshot.replicas.hashes())
+            replicas = sets.of_all_ranks(staged.stager.replicas.hashes)
             start = _Start(attempt, deletable, replicas, union.request())
     told = rendezvous.broadcast(start, _Start)
     attempt = told.attempt
@@ -272,10 +287,12 @@ def write_and_commit(
             storage.discard_written()
             raise
 
-    history.note_commit(attempt, weights)
+    history.note_commit(attempt, ack.files.fingerprint)
     history.per_rank_names |= frozenset(committed.unequal)
     if rendezvous.rank == 0:
         commit.warn_if_unequal(attempt, committed.unequal)
+        if not history.warned_of_memory:
+            history.warned_of_memory = warn_of_shortage([a.shortage for a in acks])
         with rendezvous.heartbeat():
             commit.warn_if_non_finite(run_storage, history, attempt, acks)
     return committed
@@ -288,12 +305,10 @@ def _join_stages(
     sets: RankSets,
     staged: Staged,
 ) -> Decision:
-    snapshot = staged.snapshot
+    stager = staged.stager
     with rendezvous.heartbeat():
-        replicas = snapshot.replicas.hashes()
-        report = sets.report(
-            request, snapshot.state, replicas, staged.bytes
-        ).compressed()
+        replicas = stager.replicas.hashes
+        report = sets.report(request, stager.state, replicas, stager).compressed()
     reports = rendezvous.gather(report, bytes)
     with rendezvous.heartbeat():
         batches = union.compare([*map(Report.decompressed, reports)]) if union else {}
@@ -305,7 +320,7 @@ def _join_stages(
         return decision
     # Several ranks or groups may have the same tensor, so compare their bytes.
     with rendezvous.heartbeat():
-        own = sets.hashes(batches, staged.bytes)
+        own = sets.hashes(batches, stager)
     hashes = rendezvous.gather(own, dict[str, dict[int, str]])
     return rendezvous.decide(union.decide(hashes) if union else None, Decision)
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
+from asyncckpt.errors import HostMemoryError
 from asyncckpt.format import shards
 from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import COMPOSITES, PACKING, Stored
 from asyncckpt.format.pieces import EXACT_KINDS, Piece, State, TensorInfo
 from asyncckpt.format.regions import Region
 from asyncckpt.format.rules import Group
+from asyncckpt.log import size_text
 from asyncckpt.save.shares import Shares, divide
-from asyncckpt.staging.plan import (
-    BufferPlan,
-    Form,
-)
+from asyncckpt.staging.plan import BufferPlan, Form
+from asyncckpt.staging.stager import Stager
 
 _SMALL_BYTES = 64 << 10
+_KINDS = 4  # of files
+# A rank's acknowledgement lists its files, and the c10d store takes 8 MiB at once.
+_MOST_FILES = 100_000
 
 
 @dataclass(kw_only=True)
@@ -36,42 +42,70 @@ class SavePlan(BufferPlan):
             return None
         return pieces[0].region.between(pieces[0].region.start, pieces[-1].region.stop)
 
-    def bytes_of(self, tensor: TensorInfo, buffer: memoryview) -> list[memoryview]:
-        """Return that part as it lies in the filled ``buffer``."""
-        found = []
+    def bytes_of(
+        self, tensor: TensorInfo, stager: Stager, most: int = sys.maxsize
+    ) -> Iterator[memoryview]:
+        """Yield that part, or its first bytes. Each is valid until the next."""
         for piece in self.pieces.get(tensor.name, ()):
-            start = self.files[piece.file][1] + piece.at
-            found.append(
-                buffer[start : start + piece.region.numel * ITEMSIZE[tensor.dtype]]
-            )
-        return found
+            if nbytes := min(piece.region.numel * ITEMSIZE[tensor.dtype], most):
+                yield from stager.read(piece.file, piece.at, piece.at + nbytes)
+            most -= nbytes
 
 
 def make_plan(
     pieces: Sequence[Piece], forms: Sequence[Form], groups: Sequence[Group], rank: int
 ) -> SavePlan:
-    plan = SavePlan(shares=divide(pieces, groups, rank))
-    by_name = {piece.tensor.name: piece for piece, _ in plan.shares.parts}
-    for number, shard in enumerate(_files(plan.shares)):
+    shares = divide(pieces, groups, rank)
+    return _plan_of(shares, forms, _files(shares, _file_kind, shards.FILE_BYTES))
+
+
+def make_window_plan(
+    shares: Shares, forms: Sequence[Form], slot_bytes: int, on_gpu: Sequence[bool]
+) -> SavePlan:
+    """Plan files that fit a slot. What cannot wait for a fence is kept apart."""
+
+    def kinds(piece: Piece) -> int:
+        is_dense = forms[piece.source][1] is None or on_gpu[piece.source]
+        return _file_kind(piece) + _KINDS * (piece.fenced and is_dense)
+
+    plan = _plan_of(shares, forms, _files(shares, kinds, slot_bytes, with_header=True))
+    # Only a name of many KiB makes a file larger than was asked.
+    plan.slot_bytes = max(
+        slot_bytes, *(shards.page_ceiling(s.size) for s, _ in plan.files)
+    )
+    return plan
+
+
+def _plan_of(
+    shares: Shares, forms: Sequence[Form], files: Iterable[shards.Shard]
+) -> SavePlan:
+    plan = SavePlan(shares=shares)
+    by_name = {piece.tensor.name: piece for piece, _ in shares.parts}
+    for number, shard in enumerate(files):
         plan.add_file(shard, by_name, forms)
         plan.tensor_bytes += shard.size - len(shard.header)
         for tensor, region, at in shard.parts:
             plan.pieces.setdefault(tensor.name, []).append(Stored(number, at, region))
-    if any(piece.region.packing for piece in pieces):
+    if any(piece.region.packing for piece in by_name.values()):
         plan.requires.add(PACKING)
-    if any(piece.tensor.inner for piece in pieces):
+    if any(piece.tensor.inner for piece in by_name.values()):
         plan.requires.add(COMPOSITES)
-    plan.finish(forms)
     return plan
 
 
-def _files(shares: Shares) -> Iterator[shards.Shard]:
+def _files(
+    shares: Shares,
+    kind_of: Callable[[Piece], int],
+    file_bytes: int,
+    *,
+    with_header: bool = False,
+) -> Iterator[shards.Shard]:
     kinds = defaultdict(list)
     # In the order of memory, so that the parts of a flat buffer become one copy.
     for piece, share in sorted(shares.parts, key=lambda p: (p[0].source, p[0].at)):
-        kinds[_file_kind(piece)].append((piece.tensor, share))
+        kinds[kind_of(piece)].append((piece.tensor, share))
     for kind in sorted(kinds):
-        yield from shards.pack(kinds[kind], shards.FILE_BYTES)
+        yield from shards.pack(kinds[kind], file_bytes, with_header=with_header)
 
 
 def _file_kind(piece: Piece) -> int:
@@ -85,20 +119,48 @@ def _file_kind(piece: Piece) -> int:
 
 
 class Planner:
-    """Keeps the last plan until the set of tensors changes."""
+    """Keeps the last plans until the set of tensors changes."""
 
     def __init__(self) -> None:
         self._key: object = None
         self._plan: SavePlan | None = None
+        self._forms: list[Form] = []
+        self._devices: list[torch.device] = []
+        self._for_window: tuple[SavePlan, int, SavePlan] | None = None
 
     def plan(self, state: State, rank: int) -> SavePlan:
-        forms = [
+        """Return the plan for a buffer that holds the whole share."""
+        forms: list[Form] = [
             (s.shape, None if s.is_contiguous() else s.stride()) for s in state.sources
         ]
-        key = rank, state.groups, forms, state.pieces, [s.device for s in state.sources]
+        devices = [source.device for source in state.sources]
+        self._forms, self._devices = forms, devices
+        key = rank, state.groups, forms, state.pieces, devices
         if self._plan is None or key != self._key:
             self._plan, self._key = (
                 make_plan(state.pieces, forms, state.groups, rank),
                 key,
             )
         return self._plan
+
+    def for_window(self, slot_bytes: int, window: int) -> SavePlan:
+        """Return the last plan's tensors in files that pass through a window."""
+        whole, known = self._plan, self._for_window
+        assert whole
+        if known is None or known[0] is not whole or known[1] != slot_bytes:
+            if whole.buffer_bytes > slot_bytes * _MOST_FILES:
+                raise _too_small(whole, window)
+            on_gpu = [device.type == "cuda" for device in self._devices]
+            plan = make_window_plan(whole.shares, self._forms, slot_bytes, on_gpu)
+            known = self._for_window = whole, slot_bytes, plan
+        if (known[2].slot_bytes or 0) > window:
+            raise _too_small(whole, window)
+        return known[2]
+
+
+def _too_small(whole: SavePlan, window: int) -> HostMemoryError:
+    return HostMemoryError(
+        f"A window of {size_text(window)} is too small for this rank's share of "
+        f"{size_text(whole.buffer_bytes)}, so nothing was saved. Raise host_memory, or "
+        "the job's memory limit, to allow at least a thousandth of the share."
+    )

@@ -13,7 +13,13 @@ from dataclasses import dataclass
 from asyncckpt.data import Positions
 from asyncckpt.distributed import Call, Timeouts
 from asyncckpt.distributed.peers import Peers, job_store
-from asyncckpt.errors import CheckpointError, UsageError, as_checkpoint_error
+from asyncckpt.errors import (
+    CheckpointError,
+    UsageError,
+    as_checkpoint_error,
+    describe_error,
+    rebuild_error,
+)
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.log import logger
 from asyncckpt.metrics import Metrics
@@ -23,7 +29,7 @@ from asyncckpt.save.pending import Failure, Outcome
 from asyncckpt.save.plan import Planner
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.write import Staged
-from asyncckpt.staging.snapshot import Snapshot
+from asyncckpt.staging.stager import Stager
 from asyncckpt.state.job import Fence, PartialLoads
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Storage
@@ -96,6 +102,12 @@ class Saves:
                 self.latest.hurry(HURRIED_SECONDS)
             self.latest.join()
 
+    @property
+    def staging_bytes(self) -> int:
+        """The host memory that the save in flight holds."""
+        stager = self.latest and self.latest.stager
+        return buffer.nbytes if stager and (buffer := stager.buffer) else 0
+
     def remove_fence(self) -> None:
         """Call this on the training thread, once the copy is over."""
         if self.fence:
@@ -114,9 +126,9 @@ class SaveTask:
         self.started = time.monotonic()
         self.context, self.rank, self.step = context, context.peers.rank, -1
         self.scratch: str | None = None  # the folder that hooks wrote to
-        self.snapshot: Snapshot | None = None
-        self.staged: Staged | None = None  # once the snapshot has succeeded
-        # The outcome if the snapshot never succeeds. `save` raises that error itself.
+        self.stager: Stager | None = None
+        self.staged: Staged | None = None  # once the stager has started
+        # The outcome if the call does not run to its end. It raises that error itself.
         self.failure = Failure(
             CheckpointError("The call of save was interrupted."), True
         )
@@ -130,7 +142,8 @@ class SaveTask:
         self._turn = context.peers.last_arrival if context.peers.size > 1 else None
         self._store = job_store()
         self._arrived, self._pruned = Flag(), Flag()
-        self._is_followed = False
+        self._is_followed = self._is_handed_over = self._is_given_up = False
+        self._caller = threading.get_ident()
         self._thread = Task(_THREAD, lambda: self._run(work))
 
     @property
@@ -139,22 +152,46 @@ class SaveTask:
         text = f"save({step}) to {self._storage.location}"
         return Call(text, (self._collectives, self.step))
 
+    def call_error(self) -> CheckpointError:
+        """Return a copy, since the training thread may be raising the error itself."""
+        return rebuild_error(*describe_error(self.failure.error))
+
+    def hand_over(self, staged: Staged) -> None:
+        """Start the thread, and stay until the state is safe from change."""
+        self.staged, stager = staged, staged.stager
+        has_thread = self._start_thread()
+        stager.copy_rest()
+        if has_thread:
+            stager.await_urgent()
+        staged.stall = time.monotonic() - self.started
+        stager.seal()
+        if not has_thread:  # better a stall than no save
+            self._thread.run_here()
+        self._is_handed_over = True
+        if self._is_given_up:  # by a signal handler that has called the checkpointer
+            raise self.call_error()
+
     def start(self) -> None:
-        """Start the thread. After an interrupt, call it again: it runs only once."""
+        """Give up a save that was not handed over, and see that the thread runs.
+
+        After an interrupt, call it again: the thread runs only once.
+        """
+        if threading.get_ident() != self._caller and self._thread.is_started:
+            return  # The call may still be going on.
+        if not (self._is_handed_over or self.outcome.known.is_set()):
+            self._is_given_up = self._saves.last_failed = True
+            if stager := self.stager:
+                stager.give_up(self.call_error())
+        if not self._start_thread():
+            self._thread.run_here()
+
+    def _start_thread(self) -> bool:
         if self._thread.is_started or self._thread.is_over:
-            return
-        saves = self._saves
-        if not self.staged and not self.outcome.known.is_set():
-            if self.snapshot:
-                self.snapshot.abandon()
-                saves.remove_fence()
-            self._clean_up()
-            saves.add_failure(self.failure)
-        saves.latest, self._peers.last_arrival = self, self._arrived
+            return True
+        self._saves.latest, self._peers.last_arrival = self, self._arrived
         if before := self._before:
             before._is_followed = True
-        if not self._thread.start():  # no thread to be had: better a stall than no save
-            self._thread.run_here()
+        return self._thread.start()
 
     def hurry(self, seconds: float) -> None:
         self._timeouts.hurry(seconds)
@@ -207,13 +244,14 @@ class SaveTask:
         self.outcome.set(checkpoint)
 
     def fail(self, error: BaseException) -> None:
-        if self.staged:  # else `save` has logged and raised it
-            self._clean_up()
-            self.failure = Failure(as_checkpoint_error(error))
+        self._clean_up()
+        failure = self.failure
+        if not self._is_given_up:  # else `save` has logged and raised it
+            failure = Failure(as_checkpoint_error(error))
             _drop_frames(error)
-            self._report(self.call.text, self.failure)
+            self._report(self.call.text, failure)
         if not self.outcome.known.is_set():
-            self.outcome.set(self.failure)
+            self.outcome.set(failure)
 
     def call_on_commit(self, checkpoint: Checkpoint) -> None:
         try:
@@ -232,7 +270,7 @@ class SaveTask:
         try:
             work(self)
         finally:  # a finished save must keep neither the model nor the buffer alive
-            self.staged = self.snapshot = self._before = self._store = None
+            self.staged = self.stager = self._before = self._store = None
             del self.context
 
     def _report(self, what: str, failure: Failure) -> None:
@@ -240,8 +278,8 @@ class SaveTask:
         logger.error("[rank %d] %s failed: %s", self.rank, what, failure.error)
 
     def _clean_up(self) -> None:
-        if self.snapshot:
-            self.snapshot.release(in_use=self._storage.abandoned)
+        if stager := self.stager:
+            stager.release(in_use=self._storage.abandoned)
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 
 import msgspec
@@ -34,11 +35,13 @@ from asyncckpt.format.pieces import (
 )
 from asyncckpt.save.attachments import store_attachments
 from asyncckpt.save.duplicates import FilesToWrite
+from asyncckpt.save.finite import fingerprint
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import RankListing
+from asyncckpt.save.memory import Shortage
 from asyncckpt.save.plan import SavePlan
 from asyncckpt.save.reuse import ShardReuse
-from asyncckpt.staging.snapshot import Snapshot
+from asyncckpt.staging.stager import Stager
 from asyncckpt.storage import Storage
 from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import Task, in_parallel
@@ -51,6 +54,7 @@ class Uploaded(Struct, frozen=True, omit_defaults=True):
     sizes: dict[str, int]  # of the shards
     has_weights: bool = False  # trainable ones
     non_finite: str | None = None  # the name of one with NaN or infinity
+    fingerprint: str = ""  # of the weights, from rank 0
 
 
 class Ack(Struct, omit_defaults=True):
@@ -69,6 +73,7 @@ class Ack(Struct, omit_defaults=True):
     unequal: list[str] = []  # replicated weights that differ from rank 0's
     requires: list[str] = []
     copy_digests: dict[str, str] = {}  # of whole weights that other ranks may have too
+    shortage: Shortage | None = None
 
 
 @dataclass
@@ -78,14 +83,11 @@ class Staged:
     step: int
     metadata: bytes
     plan: SavePlan
-    snapshot: Snapshot
+    stager: Stager
     scratch: str | None  # the folder that hooks wrote to
-    stall: float
-    waited: float  # the seconds of that stall that went to the save before
-
-    @property
-    def bytes(self) -> memoryview:
-        return self.snapshot.buffer.bytes
+    waited: float  # the seconds of the stall that went to the save before
+    shortage: Shortage | None = None
+    stall: float = 0.0  # known once the stager is sealed
 
 
 def write_share(
@@ -97,22 +99,17 @@ def write_share(
     listing: RankListing,
 ) -> Ack:
     """Write this rank's files, and free its buffer. ``replicas`` are rank 0's."""
-    plan, snapshot, rank = staged.plan, staged.snapshot, rendezvous.rank
-    unequal = snapshot.replicas.differing(replicas)
-    state, to_write = snapshot.state, FilesToWrite(plan, listing.dropped)
+    plan, stager, rank = staged.plan, staged.stager, rendezvous.rank
+    unequal = stager.replicas.differing(replicas)
+    state, to_write = stager.state, FilesToWrite(plan, listing.dropped)
     copies = _copy_digests(staged, listing, rank)
     digests = _own_digests(staged, listing.staged, copies)
-    if listing.dropped:  # The write will move bytes that the check compares.
-        snapshot.check()
     files = _write_shards_and_index(
         rendezvous, storage, history, staged, to_write, listing
     )
-    if not listing.dropped:
-        snapshot.check()
     requires = plan.requires | (
         {STAGES} if state.has_parts or listing.dropped else set()
     )
-    snapshot.release(in_use=storage.abandoned)
     return Ack(
         files,
         store_attachments(storage, rank, staged.scratch) if staged.scratch else None,
@@ -122,11 +119,12 @@ def write_share(
         plan.shares.rules_digest,
         plan.shares.coverage,
         listing.announced,
-        staged.stall + snapshot.stall,
+        staged.stall + stager.stall,
         staged.waited,
         unequal,
         sorted(requires),
         copies,
+        staged.shortage,
     )
 
 
@@ -139,26 +137,35 @@ def _write_shards_and_index(
     listing: RankListing,
 ) -> Uploaded:
     plan, rank, folder = staged.plan, rendezvous.rank, storage.attempt.folder
-    weights = history.weight_check(plan)
+    stager, weights = staged.stager, history.weight_check(plan)
     reuse = ShardReuse(storage, rank, history.earlier)
     non_finite: list[str] = []
+    ends: dict[int, bytes] = {}
+    written: dict[int, ShardFile] = {}
 
-    def write_shard(number: int) -> ShardFile:
+    def write_shard(number: int) -> None:
         def name_for(retry: int) -> str:
             return f"{folder}/{shard_name(rank, number, retry)}"
 
-        rendezvous.check()  # stop early if another rank has failed
-        if not non_finite and (name := weights.non_finite_in(number, staged.bytes)):
-            non_finite.append(name)
-        with to_write.contents(number, staged.bytes) as data:
-            file = _store(storage, reuse, name_for, data)
-        storage.written.append(f"{folder}/{file.name}")
-        return file
+        with stager.file(number) as whole:
+            rendezvous.check()  # stop early if another rank has failed
+            if rank == 0:
+                ends[number] = weights.ends_in(number, whole)
+            if number not in to_write.shards:
+                return
+            if not non_finite and (name := weights.non_finite_in(number, whole)):
+                non_finite.append(name)
+            with to_write.contents(number, whole) as data:
+                file = written[number] = _store(storage, reuse, name_for, data)
+            storage.written.append(f"{folder}/{file.name}")
 
-    files = in_parallel(write_shard, list(to_write.shards), storage.concurrency)
-    values = {name: Raw(data) for name, data in staged.snapshot.state.values.items()}
+    in_parallel(write_shard, stager.order, storage.concurrency)
+    stager.check()
+    stager.release(in_use=storage.abandoned)
+    files = [written[number] for number in to_write.shards]
+    values = {name: Raw(data) for name, data in stager.state.values.items()}
     elsewhere = [n for t in listing.dropped.values() for n in (t.name, *t.aliases)]
-    elsewhere += staged.snapshot.state.duplicates
+    elsewhere += stager.state.duplicates
     index = encode_index(
         Index(
             files,
@@ -182,6 +189,7 @@ def _write_shards_and_index(
         {file.name: file.size for file in files},
         weights.has_weights,
         min(non_finite, default=None),
+        fingerprint(ends) if rank == 0 else "",
     )
 
 
@@ -232,22 +240,22 @@ def _own_digests(
     Where all ranks' are equal, rank 0's copy can be loaded into any layout. The
     ``compared`` components need none, since `Union` has gone through their tensors.
     """
-    state = staged.snapshot.state
+    state = staged.stager.state
     if len(state.groups[0]) == 1:
         return {}
-    found: dict[str, list[bytes | memoryview]] = defaultdict(list)
+    found: dict[str, list[Iterable[bytes | memoryview]]] = defaultdict(list)
     for name, component in state.components.items():
         if component.kind == "optimizer":
-            found[name].append(state.values[name])
+            found[name].append([state.values[name]])
         if name in copies:
-            found[name].append(copies[name].encode())
+            found[name].append([copies[name].encode()])
     for piece, _ in staged.plan.shares.parts:
         tensor = piece.tensor
         if tensor.rule is None and tensor.kind in EXACT_KINDS and not _is_layer(piece):
             owner = component_of(tensor.name, state.components) or ""
             if owner not in compared:
-                found[owner] += _contents(staged, tensor)
-    return {name: hashes.digest_all(parts) for name, parts in found.items()}
+                found[owner].append(_contents(staged, tensor))
+    return {name: hashes.digest_all(chain(*parts)) for name, parts in found.items()}
 
 
 def _copy_digests(staged: Staged, listing: RankListing, rank: int) -> dict[str, str]:
@@ -255,19 +263,19 @@ def _copy_digests(staged: Staged, listing: RankListing, rank: int) -> dict[str, 
 
     Of a group, only the first rank gives one. So equal stages have equal hashes.
     """
-    state = staged.snapshot.state
+    state = staged.stager.state
     if len(state.groups[0]) == 1:
         return {}
     own = {tensor.name: tensor for tensor in listing.own if tensor.kind in LAYER_KINDS}
-    found: dict[str, list[bytes | memoryview]] = defaultdict(list)
+    found: dict[str, list[Iterable[bytes | memoryview]]] = defaultdict(list)
     for piece, _ in staged.plan.shares.parts if own else ():
         tensor, rule = piece.tensor, piece.tensor.rule
         if tensor.name in own and _is_layer(piece):
             owner = component_of(tensor.name, state.components) or ""
             is_apart = own[tensor.name].per_rank or owner not in listing.staged
             if is_apart and (rule is None or state.groups[rule.group][0] == rank):
-                found[owner] += _contents(staged, with_group(tensor, 0))
-    return {name: hashes.digest_all(parts) for name, parts in found.items()}
+                found[owner].append(_contents(staged, with_group(tensor, 0)))
+    return {name: hashes.digest_all(chain(*parts)) for name, parts in found.items()}
 
 
 def _is_layer(piece: Piece) -> bool:
@@ -279,4 +287,4 @@ def _is_layer(piece: Piece) -> bool:
 
 def _contents(staged: Staged, tensor: TensorInfo) -> Iterator[bytes | memoryview]:
     yield msgspec.json.encode((tensor, staged.plan.region_of(tensor.name)))
-    yield from staged.plan.bytes_of(tensor, staged.bytes)
+    yield from staged.plan.bytes_of(tensor, staged.stager)

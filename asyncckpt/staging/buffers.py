@@ -52,6 +52,8 @@ class Buffer:
         self.pins: Any = None
         self.unpin: Callable[[], object] | None = None
         self.views: Any = None  # the last save's views of it, while its headers hold
+        # If it is smaller than a save asked for: what was available on the node then.
+        self.node_had: int | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}
 
     @cached_property
@@ -106,27 +108,38 @@ class BufferPool:
         (claim or host_memory.Claim(nbytes)).keep_with(buffer)
         return buffer
 
-    def take(self, nbytes: int) -> Buffer | None:
+    def take(self, nbytes: int, *, or_what_fitted: bool = False) -> Buffer | None:
         """Return the smallest idle buffer that will do. If none does, free them all."""
         with self._lock:
-            for buffer in sorted(self._idle, key=lambda buffer: buffer.nbytes):
-                if buffer.nbytes >= nbytes:
+            for buffer in sorted(
+                self._idle, key=lambda b: (b.nbytes < nbytes, b.nbytes)
+            ):
+                if buffer.nbytes >= nbytes or (
+                    or_what_fitted and buffer.node_had is not None
+                ):
                     self._idle.remove(buffer)
                     return buffer
         self.clear()
         return None
 
     def acquire(self, nbytes: int, ranks: int | None = None) -> Buffer:
-        """Return a buffer for a save by ``ranks`` ranks, or raise HostMemoryError."""
+        """Return a buffer for a save by ``ranks`` ranks: ``nbytes``, or what fits.
+
+        A smaller one is kept even if more is free later. That may be a passing low in
+        the job's use of memory.
+        """
         for copy in list(self.being_filled):
             if copy.is_over():
                 self.being_filled.pop(copy, None)
         self.stop_warming()
-        buffer = self.take(nbytes)
+        buffer = self.take(nbytes, or_what_fitted=True)
         if buffer is None:
             # State grows a little, as with a list of losses. Untouched pages are free.
             nbytes += nbytes // 500 + (64 << 10)
-            buffer = self.allocate(nbytes, host_memory.claim_memory(nbytes, ranks))
+            claim, available = host_memory.claim_memory(nbytes, ranks)
+            buffer = self.allocate(claim.nbytes, claim)
+            if claim.nbytes < nbytes:
+                buffer.node_had = available
         self._last_saved = weakref.ref(buffer)
         return buffer
 
@@ -145,7 +158,7 @@ class BufferPool:
         """Fault in and pin a buffer in the background, ahead of the first save.
 
         Both cost many times what the copy does. With too little memory it does
-        nothing, and the save will say so.
+        nothing, and the save will take what fits.
         """
         if (
             self._warming

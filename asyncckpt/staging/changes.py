@@ -19,17 +19,43 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncckpt.format.dtypes import ITEMSIZE
-from asyncckpt.format.pieces import TensorInfo
+from asyncckpt.format.pieces import State, TensorInfo
+from asyncckpt.interrupts import Mutex
 from asyncckpt.staging.plan import BufferPlan
-from asyncckpt.threads import in_parallel
 
 LINE_BYTES = 64  # what is read at each sampled place: a cache line
 _SUMS_OF_A_PART = 64  # an even number
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_THREADS = 4
 
-# Bytes of the buffer, as a start and a stop.
+# Bytes of the plan's buffer, as a start and a stop.
 Extent = tuple[int, int]
+
+
+class Versions:
+    """The watched tensors' version counters, which show a change made through torch."""
+
+    def __init__(self, state: State) -> None:
+        self._watched, state.watched = state.watched, []
+        self._seen = [tensor._version for _, tensor in self._watched]
+        self._changed: list[str] | None = None
+        self._lock = Mutex()
+
+    def changed(self) -> list[str]:
+        """Return the tensors that had changed when this was first called."""
+        with self._lock:
+            if self._changed is None:
+                pairs = zip(self._watched, self._seen, strict=True)
+                self._changed = [n for (n, t), seen in pairs if t._version != seen]
+                self._watched = []
+            return self._changed
+
+
+class Words(NamedTuple):
+    """Bytes of the plan's buffer, summed as integers of ``width`` bytes."""
+
+    start: int
+    nbytes: int
+    width: int
 
 
 class _Density(NamedTuple):
@@ -53,7 +79,8 @@ class Sampler:
     def __init__(self, plan: BufferPlan, copies: Sequence[Extent]) -> None:
         """``copies`` are in the buffer's order."""
         self._starts, self._stops = numpy.array(copies).T
-        tensors = [(start, t.kind == "weight") for t, start, _ in _parts(plan)]
+        parts = (part for n in range(len(plan.files)) for part in _parts(plan, n))
+        tensors = [(start, tensor.kind == "weight") for tensor, start, _ in parts]
         tensor_starts, is_weight = numpy.array(tensors).T
         # Each tensor of a flat buffer is sampled by itself, however small it is.
         edges = numpy.union1d(tensor_starts, numpy.ravel(copies))
@@ -68,7 +95,7 @@ class Sampler:
                 (is_copied & (is_weight == 0), _OTHERS),
             )
         ]
-        self._places = numpy.concatenate(places)
+        self._places = numpy.sort(numpy.concatenate(places), kind="stable")
         self._copy = self._copy_at(self._places)
         self._offsets = self._places - self._starts[self._copy]
 
@@ -78,17 +105,21 @@ class Sampler:
         addresses = starts[self._copy] + self._offsets
         return Sample(_read_lines(addresses), addresses & (LINE_BYTES - 1))
 
-    def differences(self, sample: Sample, staged: Tensor) -> list[Extent]:
-        first = self._places - sample.shifts
-        within = first.clip(0, len(staged) - LINE_BYTES)
-        now = sliding_window_view(staged.numpy(), LINE_BYTES)[within]
-        for row in numpy.flatnonzero(first != within):  # at the buffer's ends
+    def differences(
+        self, sample: Sample, staged: NDArray[Any], start: int
+    ) -> list[Extent]:
+        """Compare one file, whose place in the plan is ``start``."""
+        rows = slice(*numpy.searchsorted(self._places, (start, start + len(staged))))
+        first, copy = self._places[rows] - sample.shifts[rows], self._copy[rows]
+        within = first.clip(start, start + len(staged) - LINE_BYTES)
+        now = sliding_window_view(staged, LINE_BYTES)[within - start]
+        for row in numpy.flatnonzero(first != within):  # at the file's end
             now[row] = numpy.roll(now[row], within[row] - first[row])
-        differs = now != sample.lines
+        differs = now != sample.lines[rows]
         # A line may reach beyond its copy, into bytes of another tensor.
         columns = numpy.arange(LINE_BYTES)
-        differs &= columns >= (self._starts[self._copy] - first)[:, None]
-        differs &= columns < (self._stops[self._copy] - first)[:, None]
+        differs &= columns >= (self._starts[copy] - first)[:, None]
+        differs &= columns < (self._stops[copy] - first)[:, None]
         places = (first + differs.argmax(1))[differs.any(1)]
         return [(at, at + 1) for at in places.tolist()]
 
@@ -114,38 +145,29 @@ def checksums(tensor: Tensor, width: int) -> Tensor:
 
 
 def checksum_differences(
-    expected: NDArray[Any], parts: Sequence[tuple[Tensor, int]], staged: Tensor
+    expected: NDArray[Any], parts: Sequence[Words], staged: NDArray[Any], start: int
 ) -> list[Extent]:
-    """Where ``parts`` of ``staged``, each with its word size, lack those checksums."""
-    memory, base = staged.numpy(), staged.data_ptr()
-
-    def sums_of(part: tuple[Tensor, int]) -> NDArray[Any]:
-        # NumPy takes words at any alignment, and leaves torch's threads to training.
-        (tensor, width), start = part, part[0].data_ptr() - base
-        words = memory[start : start + tensor.nbytes].view(f"i{width}")
-        _, length, step = _stretches(len(words))
-        rows = sliding_window_view(words, length)[::step]
-        return numpy.asarray(rows.sum(1, dtype=words.dtype))
-
+    """Where ``parts`` lack those checksums, in the file planned at ``start``."""
     found, done = [], 0
-    for (tensor, width), sums in zip(
-        parts, in_parallel(sums_of, parts, _THREADS), strict=True
-    ):
-        count, length, step = _stretches(tensor.nbytes // width)
+    for at, nbytes, width in parts:
+        # NumPy takes words at any alignment, and leaves torch's threads to training.
+        words = staged[at - start : at - start + nbytes].view(f"i{width}")
+        count, length, step = _stretches(len(words))
+        sums = sliding_window_view(words, length)[::step].sum(1, dtype=words.dtype)
         for number in numpy.flatnonzero(sums != expected[done : done + count]).tolist():
-            start = tensor.data_ptr() - base + number * step * width
-            found.append((start, start + length * width))
+            first = at + number * step * width
+            found.append((first, first + length * width))
         done += count
     return found
 
 
-def names_at(plan: BufferPlan, extents: Iterable[Extent]) -> list[str]:
-    """The tensors that have any of these bytes of the buffer."""
+def names_at(plan: BufferPlan, file: int, extents: Iterable[Extent]) -> list[str]:
+    """The tensors of a file that have any of these bytes."""
     if not (extents := sorted(extents)):
         return []
     starts, stops = numpy.array(extents).T
     names: dict[str, None] = {}
-    for tensor, start, stop in _parts(plan):
+    for tensor, start, stop in _parts(plan, file):
         before = numpy.searchsorted(starts, stop)
         if before and stops[before - 1] > start:
             names[tensor.name] = None
@@ -165,11 +187,10 @@ def _stretches(words: int) -> tuple[int, int, int]:
     return _SUMS_OF_A_PART, words - (_SUMS_OF_A_PART - 1) * step, step
 
 
-def _parts(plan: BufferPlan) -> Iterator[tuple[TensorInfo, int, int]]:
-    for shard, base in plan.files:
-        for tensor, region, at in shard.parts:
-            start = base + at
-            yield tensor, start, start + region.numel * ITEMSIZE[tensor.dtype]
+def _parts(plan: BufferPlan, file: int) -> Iterator[tuple[TensorInfo, int, int]]:
+    shard, base = plan.files[file]
+    for tensor, region, at in shard.parts:
+        yield tensor, base + at, base + at + region.numel * ITEMSIZE[tensor.dtype]
 
 
 def _spread(

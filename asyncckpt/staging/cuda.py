@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor
 from asyncckpt.errors import CheckpointError
 from asyncckpt.interrupts import always
 from asyncckpt.staging import changes, pinning
+from asyncckpt.staging.plan import BufferCopy
 
-_POLL_SECONDS = 0.002
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.00005, 0.002
 
 _side_streams: dict[torch.device, torch.cuda.Stream] = {}
 
@@ -27,10 +29,29 @@ def await_offloads(sources: list[Tensor]) -> None:
         torch.cuda.current_stream().synchronize()
 
 
-class Copying:
-    """Copies from one GPU, enqueued behind all that training has enqueued so far.
+def follow_training(device: torch.device) -> None:
+    """Put later copies beside training behind all that it has enqueued so far."""
+    if device not in _side_streams:
+        _side_streams[device] = torch.cuda.Stream(device)
+    _side_streams[device].wait_stream(torch.cuda.current_stream(device))
 
-    They run on the training stream, or ``beside`` it on a stream of their own.
+
+def await_event(event: Any, device: torch.device, timeout: float) -> None:
+    """Poll, as `synchronize` has no deadline and a collective may block the stream."""
+    start = time.monotonic()
+    while not event.query():
+        if (waited := time.monotonic() - start) > timeout:
+            raise CheckpointError(
+                f"The copy from {device} had not ended after {timeout:g} s. The GPU "
+                "is stuck, most likely in a collective."
+            )
+        time.sleep(min(max(waited / 4, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
+
+
+class Copying:
+    """Copies from one GPU.
+
+    They run on the training stream, or ``beside`` it after `follow_training`.
     """
 
     def __init__(
@@ -41,7 +62,7 @@ class Copying:
         *,
         beside: bool,
     ) -> None:
-        self._device, self._beside = device, beside
+        self.device, self.beside = device, beside
         self._targets: list[Tensor] = []
         self._sources: list[Tensor] = []  # kept, or the allocator could reuse them
         for pair in zip(targets, sources, strict=True):
@@ -51,33 +72,24 @@ class Copying:
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
         self._is_timed = False
-        # With `beside`: the sources' checksums at the call, and their word sizes.
-        self._sums: Tensor | None = None
-        self._expected: NDArray[Any] | None = None
-        self._widths: list[int] = []
 
     def start(self) -> None:
         """Enqueue the copies. Even if this raises, ``wait`` waits for those begun."""
-        stream = training = torch.cuda.current_stream(self._device)
-        if self._beside:
-            self._take_checksums()
-            if self._device not in _side_streams:
-                _side_streams[self._device] = torch.cuda.Stream(self._device)
-            stream = _side_streams[self._device]
-            stream.wait_stream(training)
+        current = torch.cuda.current_stream(self.device)
+        stream = _side_streams[self.device] if self.beside else current
         # Setting a stream also makes its device the current one.
         with (
             always(partial(torch.cuda.set_stream, torch.cuda.current_stream())),
-            always(partial(torch.cuda.set_stream, training)),
+            always(partial(torch.cuda.set_stream, current)),
             always(partial(self._end.record, stream)),
         ):
             torch.cuda.set_stream(stream)
             self._start.record(stream)
-            self._is_timed = not self._beside
+            self._is_timed = not self.beside
             self._copy()
 
     def is_over(self) -> bool:
-        with pinning.outside_capture(self._device):
+        with pinning.outside_capture(self.device):
             return bool(self._end.query())
 
     def fence(self) -> None:
@@ -85,43 +97,14 @@ class Copying:
         # A step that a CUDA graph is capturing does not run, and may not wait for an
         # outside event.
         if not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream(self._device).wait_event(self._end)
+            torch.cuda.current_stream(self.device).wait_event(self._end)
 
     def wait(self, timeout: float) -> float:
         """Block until the buffer is filled. Return how long training was held up."""
-        deadline = time.monotonic() + timeout
-        with pinning.outside_capture(self._device):
-            # `synchronize` has no deadline, and a collective may block the stream.
-            while not self._end.query():
-                if time.monotonic() > deadline:
-                    raise CheckpointError(
-                        f"The copy from {self._device} had not ended after {timeout:g} "
-                        "s. The GPU is stuck, most likely in a collective."
-                    )
-                time.sleep(_POLL_SECONDS)
+        with pinning.outside_capture(self.device):
+            await_event(self._end, self.device, timeout)
             self._sources = []
-            if self._sums is not None:
-                self._expected = self._sums.numpy().copy()
-                # Free it in here, since torch calls CUDA to free pinned memory.
-                self._sums = None
             return self._start.elapsed_time(self._end) / 1000 if self._is_timed else 0.0
-
-    def differences(self, staged: Tensor) -> list[changes.Extent]:
-        """After ``wait``: where the buffer does not hold the state as at the call."""
-        if self._expected is None:
-            return []
-        parts = list(zip(self._targets, self._widths, strict=True))
-        return changes.checksum_differences(self._expected, parts, staged)
-
-    def _take_checksums(self) -> None:
-        """Enqueue checksums on the training stream, ahead of the next step."""
-        sums = []
-        for source in self._sources:
-            dense = _dense(source)
-            self._widths.append(changes.word_bytes(dense))
-            sums.append(changes.checksums(dense, self._widths[-1]))
-            del dense  # so that there is one temporary at a time
-        self._sums = torch.cat(sums).to("cpu", non_blocking=True)
 
     def _copy(self) -> None:
         # torch would conjugate or negate such a view on the host, before it arrives.
@@ -130,6 +113,46 @@ class Copying:
                 target.copy_(_dense(source), non_blocking=True)
         else:
             torch._foreach_copy_(self._targets, self._sources, non_blocking=True)
+
+
+class Checksums:
+    """Sums of what some copies will read, enqueued on the training stream."""
+
+    def __init__(self, copies: Sequence[BufferCopy], sources: Sequence[Tensor]) -> None:
+        self._device = sources[0].device
+        self._parts: list[changes.Words] = []
+        sums = []
+        for copy, source in zip(copies, sources, strict=True):
+            at = copy.to
+            for part in _bounded_parts(source):
+                dense = _dense(part)
+                width = changes.word_bytes(dense)
+                self._parts.append(changes.Words(at, dense.nbytes, width))
+                sums.append(changes.checksums(dense, width))
+                at += dense.nbytes
+                del dense  # so that there is one temporary at a time
+        self._sums: Tensor | None = torch.cat(sums).to("cpu", non_blocking=True)
+
+    def differences(self, staged: NDArray[Any], start: int) -> list[changes.Extent]:
+        """Once the copies have ended: where their file lacks these sums."""
+        assert self._sums is not None
+        sums = self._sums.numpy().copy()
+        return changes.checksum_differences(sums, self._parts, staged, start)
+
+    def discard(self) -> None:
+        with pinning.outside_capture(self._device):  # CUDA frees the pinned memory.
+            self._sums = None
+
+
+def _bounded_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """Cut a tensor, in the order of its values, so that no temporary is large."""
+    if tensor.is_contiguous() or tensor.nbytes <= pinning.TEMPORARY_BYTES:
+        yield tensor
+        return
+    dim = next(dim for dim, length in enumerate(tensor.shape) if length > 1)
+    half = tensor.shape[dim] // 2
+    yield from _bounded_parts(tensor.narrow(dim, 0, half))
+    yield from _bounded_parts(tensor.narrow(dim, half, tensor.shape[dim] - half))
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """How much host memory this rank may still take.
 
 The kernel gives out memory only as it is filled, so what it calls available leaves out
-the buffers that other ranks are about to fill. Ranks publish those as claims.
+the buffers that other ranks are about to fill. Ranks publish those as claims. Where
+memory is short they first publish what they wish for, and share out what there is.
 """
 
 from __future__ import annotations
@@ -16,9 +17,10 @@ import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -29,7 +31,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _SOCKETS = Path("/proc/net/unix")
 _CLAIM_WAIT_SECONDS = 2.0
-_REFUSAL_SECONDS = 0.25  # A refused claim stays this long, for waiting ranks to see.
+_MOST_MARGIN_BYTES = 8 << 30
+_LEAST_WINDOW_BYTES = 8 << 20
 THREAD_BYTES = 1 << 30  # address space left for the stacks and heaps of I/O threads
 
 _claims: weakref.WeakSet[Claim] = weakref.WeakSet()
@@ -43,8 +46,12 @@ class Claim:
     is quick to list, needs no file, and disappears when its process dies.
     """
 
-    def __init__(self, nbytes: int) -> None:
-        name = f"\0{_claim_prefix()}-{os.getpid()}-{nbytes}-{next(_claim_numbers)}"
+    def __init__(
+        self, nbytes: int, *, is_wish: bool = False, replacing: Claim | None = None
+    ) -> None:
+        self.nbytes = nbytes
+        self.number: int = replacing.number if replacing else next(_claim_numbers)
+        name = f"\0{_claim_prefix()}-{os.getpid()}-{self.number}-{nbytes}-{is_wish:d}"
         closing = ExitStack()
         self.withdraw = weakref.finalize(self, closing.close)
         _claims.add(self)
@@ -54,6 +61,15 @@ class Claim:
     def keep_with(self, buffer: object) -> None:
         """Keep the claim for as long as ``buffer`` lives."""
         weakref.finalize(buffer, lambda: self.withdraw())
+
+
+class _Listed(NamedTuple):
+    """A claim of any of the job's processes on this node."""
+
+    pid: int
+    number: int
+    nbytes: int
+    is_wish: bool
 
 
 def ranks_on_node() -> int:
@@ -94,9 +110,7 @@ def spare(unfilled: int = 0) -> int:
     ``unfilled`` bytes are mapped already, and will be filled too. If there is no room
     even for those, the result is negative.
     """
-    on_node = int(0.8 * available()) // ranks_on_node() - unfilled
-    mappable = address_space()
-    return min(on_node, mappable - min(mappable // 2, THREAD_BYTES))
+    return min(_usable(available()) // ranks_on_node() - unfilled, _mappable())
 
 
 def has_memory(nbytes: int, unfilled: int = 0) -> bool:
@@ -104,50 +118,87 @@ def has_memory(nbytes: int, unfilled: int = 0) -> bool:
     return nbytes <= spare(unfilled)
 
 
-def claim_memory(nbytes: int, saving: int | None = None) -> Claim:
-    """Claim a buffer, or refuse one that would end in SIGKILL once it is filled.
+def claim_memory(nbytes: int, saving: int | None = None) -> tuple[Claim, int]:
+    """Claim ``nbytes``, or this rank's fair part of what the node can spare.
 
-    ``saving`` ranks take part, which may be fewer than there are on this node.
+    ``saving`` ranks take part, which may be fewer than there are on this node. It also
+    returns what was available to all of them.
     """
     ranks = min(ranks_on_node(), saving or sys.maxsize)
-    # Each rank claims before it looks, so of any two at least one sees the other.
-    claim = Claim(nbytes)
+    # Each rank wishes before it looks, so of any two at least one sees the other.
+    wish = Claim(nbytes, is_wish=True)
+    share = min(nbytes, _mappable())
+    others = [claim for claim in _listed_claims() if claim.pid != os.getpid()]
+    room = available()
+    if nbytes * ranks + sum(claim.nbytes for claim in others) > _usable(room):
+        fair, room = _fair_part(nbytes, ranks, _await_wishes(ranks))
+        share = min(share, fair)
+    least = min(nbytes, _LEAST_WINDOW_BYTES)
+    if share < least and (left := min(available(), address_space())) < least:
+        wish.withdraw()
+        raise HostMemoryError(
+            f"A save needs at least {size_text(least)} of host memory, but only "
+            f"{size_text(left)} is available. Raise the job's memory limit, or spread "
+            "it over more nodes."
+        )
+    claim = Claim(max(share, least), replacing=wish)
+    wish.withdraw()
+    return claim, room
+
+
+def level_of(wishes: Sequence[int], nbytes: int) -> int:
+    """Return the most that any wish gets when ``nbytes`` are shared out evenly.
+
+    What a smaller wish leaves goes to the larger ones.
+    """
+    for done, wish in enumerate(sorted(wishes)):
+        if wish > (level := nbytes // (len(wishes) - done)):
+            return level
+        nbytes -= wish
+    return max(wishes)
+
+
+def _usable(free: int) -> int:
+    """Leave the job a fifth of what is free, up to a few GiB."""
+    return free - min(free // 5, _MOST_MARGIN_BYTES)
+
+
+def _mappable() -> int:
+    left = address_space()
+    return left - min(left // 2, THREAD_BYTES)
+
+
+def _await_wishes(ranks: int) -> list[_Listed]:
+    """Return all claims, once the other ranks have had time to say what they need.
+
+    A buffer that a rank holds already says nothing, since it may want a larger one.
+    """
     deadline = time.monotonic() + _CLAIM_WAIT_SECONDS
-    before = None
-    while True:
-        claimed = _claimed_bytes()
-        if claimed.pop(os.getpid(), None) is None:
-            # Claims do not work on this system, so assume ranks of equal size.
-            others, unheard = nbytes * (ranks - 1), 0
-        else:
-            others, unheard = claimed.total(), max(ranks - 1 - len(claimed), 0)
-            if nbytes * (1 + unheard) + others > available():
-                others = sum(itertools.starmap(_unfilled, claimed.items()))
-        room, late = available(), time.monotonic() > deadline
-        if nbytes + others <= room:
-            # Where it is tight, wait a little for the other ranks' claims, so that
-            # nobody fills the node for a save that a later rank then has to refuse.
-            if late or nbytes * (1 + unheard) + others <= room:
-                return claim
-        elif late or others == before:
-            # Memory that a rank filled between the two readings counted twice. So
-            # refuse only once the figure has stopped changing.
-            if claimed:
-                time.sleep(_REFUSAL_SECONDS)
-            claim.withdraw()
-            raise _refusal(nbytes, others, room)
-        before = others
+    before = listed = _listed_claims()
+    while time.monotonic() < deadline:
+        heard = {claim.pid for claim in listed if claim.is_wish or claim not in before}
+        if len(heard | {os.getpid()}) >= ranks or not listed:
+            break
         time.sleep(0.01)
+        listed = _listed_claims()
+    return listed
 
 
-def _refusal(nbytes: int, others: int, room: int) -> HostMemoryError:
-    need = f"{size_text(nbytes)} of host memory on this rank"
-    if others:
-        need += f", and {size_text(others)} more for the others on this node"
-    return HostMemoryError(
-        f"The snapshot needs {need}, but only {size_text(room)} is available. Raise "
-        "the job's memory limit, or spread it over more nodes."
+def _fair_part(nbytes: int, ranks: int, listed: list[_Listed]) -> tuple[int, int]:
+    """Return how much of its wish this rank may take, and what all of them have."""
+    held: Counter[int] = Counter()
+    others = [claim for claim in listed if claim.pid != os.getpid()]
+    for claim in (claim for claim in listed if not claim.is_wish):
+        held[claim.pid] += claim.nbytes
+    # Read first, or what is filled between the two readings would count twice.
+    filled = held.total() - sum(itertools.starmap(_unfilled, held.items()))
+    room = available() + filled
+    # A rank that has not been heard from may be late, and as large as this one.
+    absent = max(ranks - 1 - len({claim.pid for claim in others}), 0)
+    wishes = [claim.nbytes for claim in others if claim.is_wish] + [nbytes] * (
+        1 + absent
     )
+    return min(nbytes, level_of(wishes, max(_usable(room) - held.total(), 0))), room
 
 
 def _cgroup_room() -> Iterator[int]:
@@ -187,15 +238,18 @@ def _claim_prefix() -> str:
     return f"asyncckpt-{os.getuid()}-{zlib.crc32(ascii(job).encode()):08x}"
 
 
-def _claimed_bytes() -> Counter[int]:
-    """Return what this job's processes on this node have claimed, by process id."""
-    claimed: Counter[int] = Counter()
-    pattern = rf"@{_claim_prefix()}-([0-9]+)-([0-9]+)-([0-9]+)$".encode()
-    with suppress(OSError):
-        # A socket is listed twice if the table shifts while it is read.
-        for pid, nbytes, _ in set(re.findall(pattern, _SOCKETS.read_bytes(), re.M)):
-            claimed[int(pid)] += int(nbytes)
-    return claimed
+def _listed_claims() -> list[_Listed]:
+    """Return the claims of this job's processes on this node. None, unless on Linux."""
+    pattern = rf"@{_claim_prefix()}-([0-9]+)-([0-9]+)-([0-9]+)-([01])$".encode()
+    try:
+        found = re.findall(pattern, _SOCKETS.read_bytes(), re.M)
+    except OSError:
+        return []
+    claims = [_Listed(int(p), int(n), int(size), w == b"1") for p, n, size, w in found]
+    # A claim stands for the wish that it replaces. And a socket is listed twice if the
+    # table shifts while it is read.
+    claims.sort(key=lambda claim: not claim.is_wish)
+    return list({(claim.pid, claim.number): claim for claim in claims}.values())
 
 
 def _unfilled(pid: int, claimed: int) -> int:

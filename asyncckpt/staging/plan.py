@@ -29,27 +29,33 @@ class BufferCopy(Struct, frozen=True, gc=False):
     dtype: str
     fenced: bool
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.size) * ITEMSIZE[self.dtype]
+
 
 @dataclass
 class BufferPlan:
+    """The files as they would lie in one buffer. A window puts each in a slot."""
+
     files: list[tuple[shards.Shard, int]] = field(default_factory=list)  # and its start
-    copies: list[BufferCopy] = field(default_factory=list)
+    copies: list[list[BufferCopy]] = field(default_factory=list)  # by file
     buffer_bytes: int = 0
+    slot_bytes: int | None = None  # if it is for a window; no file is larger
+    batches: object = None  # `copies.py` keeps them here
 
     def add_file(
         self, shard: shards.Shard, pieces: Mapping[str, Piece], forms: Sequence[Form]
     ) -> None:
         """Put ``shard`` after the other files. ``pieces`` are by name."""
-        base = self.buffer_bytes
+        base, copies = self.buffer_bytes, list[BufferCopy]()
         for tensor, region, at in shard.parts:
             piece = pieces[tensor.name]
             for copy in _copies(piece, forms[piece.source], region, base + at):
-                _append(self.copies, copy)
+                _append(copies, copy)
+        self.copies.append([_without_view(copy, forms[copy.source]) for copy in copies])
         self.files.append((shard, base))
         self.buffer_bytes += shards.page_ceiling(shard.size)
-
-    def finish(self, forms: Sequence[Form]) -> None:
-        self.copies = [_without_view(copy, forms[copy.source]) for copy in self.copies]
 
 
 def _copies(piece: Piece, form: Form, region: Region, to: int) -> Iterator[BufferCopy]:

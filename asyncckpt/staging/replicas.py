@@ -13,7 +13,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from asyncckpt.staging import pinning
+from asyncckpt.staging import cuda, pinning
 
 _ELEMENTS = 128  # of each weight, at even steps
 
@@ -29,16 +29,15 @@ class ReplicaSample:
                 picked = weight.as_strided(((count - 1) // step + 1,), (step,))
                 groups[weight.device, weight.dtype].append((name, picked))
         self._groups = [_Group(device, each) for (device, _), each in groups.items()]
-        self._hashes: dict[str, int] = {}
+        self.hashes: dict[str, int] = {}  # of each weight
 
-    def hashes(self) -> dict[str, int]:
-        """Return each weight's hash. Call it once the snapshot is complete."""
+    def complete(self, timeout: float) -> None:
+        """Wait for the sample, and fill in ``hashes``."""
         while self._groups:
-            self._hashes |= self._groups.pop().hashes()
-        return self._hashes
+            self.hashes |= self._groups.pop().hashes(timeout)
 
     def differing(self, others: dict[str, int]) -> list[str]:
-        return [n for n, own in self.hashes().items() if others.get(n, own) != own]
+        return [n for n, own in self.hashes.items() if others.get(n, own) != own]
 
 
 class _Group:
@@ -50,10 +49,10 @@ class _Group:
         if device.type == "cuda":
             self._copied = torch.cuda.current_stream(device).record_event()
 
-    def hashes(self) -> dict[str, int]:
+    def hashes(self, timeout: float) -> dict[str, int]:
         with pinning.outside_capture(self._device) if self._copied else nullcontext():
             if self._copied:
-                self._copied.synchronize()
+                cuda.await_event(self._copied, self._device, timeout)
             data = self._host.numpy().tobytes()
             # Free it in here, since torch calls CUDA to free pinned memory.
             del self._host

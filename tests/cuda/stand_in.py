@@ -71,12 +71,15 @@ class Stream:
         self.gpu, self.name, self.queue, self.done = gpu, name, deque(), 0
 
     def mark(self):
-        return self, self.done + len(self.queue)
+        with self.gpu.running:
+            return self, self.done + len(self.queue)
 
     def run(self, until):
-        while self.done < until:
-            self.queue.popleft()()
-            self.done += 1
+        with self.gpu.running:
+            while self.done < until:
+                self.queue[0]()
+                self.queue.popleft()
+                self.done += 1
 
     def wait_event(self, event):
         fits(torch.cuda.Stream.wait_event, self, event)
@@ -134,8 +137,8 @@ class Gpu:
         self.stuck = self.refuses_to_pin = self.has_error = False
         self.is_capturing = self.capture_is_broken = False
         self.largest_temporary = self.pageable_copies = 0
-        self.training = self._current = Stream(self, "training")
-        self._thread = threading.local()
+        self.training = Stream(self, "training")
+        self._thread, self.running = threading.local(), threading.RLock()
         runtime = SimpleNamespace(
             cudaHostRegister=self._register,
             cudaHostUnregister=self._unregister,
@@ -156,6 +159,10 @@ class Gpu:
             **vars(torch)
             | {"cuda": cuda, "ones": self._launch, "_foreach_copy_": self._foreach_copy}
         )
+
+    @property
+    def _current(self):
+        return getattr(self._thread, "stream", self.training)
 
     def install(self, monkeypatch):
         for module in (pinning, save_cuda, transfer):
@@ -279,4 +286,4 @@ class Gpu:
 
     def _set_stream(self, stream):
         fits(torch.cuda.set_stream, stream)
-        self._current = stream
+        self._thread.stream = stream

@@ -13,10 +13,11 @@ from asyncckpt.format.rules import Rule
 from asyncckpt.save.plan import Planner
 from asyncckpt.staging import pinning
 from asyncckpt.staging.buffers import Buffer, pool
-from asyncckpt.staging.snapshot import Snapshot
+from asyncckpt.staging.whole_share import WholeShare
 from tests.cuda.stand_in import DEVICE, OnGpu, Pinned
 from tests.staging.test_buffers import await_warming
-from tests.staging.test_snapshot import contents
+from tests.staging.test_stagers import contents
+from tests.support.staging import files_of, staged
 
 SHAPE = 129, 131  # large enough to be copied beside training
 
@@ -38,7 +39,7 @@ class Job:
 
         fill() if name == "moment" else self.gpu.enqueue(fill)
 
-    def save(self, overlap=False):
+    def save(self, overlap=False, **options):
         state = State(groups=[(0,)])
         for number, (name, data) in enumerate(self.memory.items()):
             tensor = TensorInfo(name, "float32", SHAPE, name, Rule())
@@ -47,22 +48,24 @@ class Job:
             state.sources.append(data if name == "moment" else data.as_subclass(OnGpu))
         if overlap:
             state.watched = [("weight", self.memory["weight"])]
-        snapshot = Snapshot(state, self.planner.plan(state, 0))
+        snapshot = staged(state, planner=self.planner, **options)
         self.before_step = snapshot.fence if overlap else None
         return snapshot
 
 
 def stored(snapshot):
     """The one value that each tensor has in the buffer, once the writer may read it."""
-    snapshot.complete(10)
-    snapshot.check()
-    values = {}
-    for name, (piece,) in snapshot.plan.pieces.items():
-        start = snapshot.plan.files[piece.file][1] + piece.at
-        data = snapshot.buffer.bytes[start : start + 4 * piece.region.numel]
-        (values[name],) = set(data.cast("f"))
+    files, values = files_of(snapshot), {}
+    for name, pieces in snapshot.plan.pieces.items():
+        data = b"".join(files[p.file][p.at : p.at + 4 * p.region.numel] for p in pieces)
+        (values[name],) = set(memoryview(data).cast("f"))
     snapshot.release()
     return values
+
+
+def run_copies(snapshot):
+    for number in snapshot.order:
+        next(snapshot.read(number, 0, 0))
 
 
 def test_the_copy_takes_its_place_on_the_training_stream_and_the_host_goes_on(gpu):
@@ -74,12 +77,12 @@ def test_the_copy_takes_its_place_on_the_training_stream_and_the_host_goes_on(gp
         "record on training",
         "copy on training",
         "record on training",
-    ]
+    ] * 2  # for each file
     assert gpu.training.done == 0
     for name in job.memory:
         job.write(name, 2)
     assert stored(snapshot) == {"weight": 1, "buffer": 1, "moment": 1}
-    assert snapshot.stall == 0.25  # the stream's time counts
+    assert snapshot.stall == 0.5  # the stream's time counts
 
 
 def test_with_overlap_the_side_stream_follows_the_last_step_and_precedes_the_next(gpu):
@@ -113,17 +116,17 @@ def test_a_change_that_beats_the_copy_fails_the_save_though_it_is_undone(
     snapshot = job.save(overlap=True)
     gpu.enqueue(lambda: weight.__setitem__(place, 2))
     gpu.training.synchronize()
-    snapshot.complete(10)
+    run_copies(snapshot)
     weight[:] = 0
     with pytest.raises(UsageError, match=r"^weight changed after save"):
-        snapshot.check()
+        files_of(snapshot)
 
 
 def test_a_change_that_comes_after_the_copy_is_harmless(gpu):
     job = Job(gpu)
     snapshot = job.save(overlap=True)
     job.write("weight", 2)
-    snapshot.complete(10)
+    run_copies(snapshot)
     gpu.training.synchronize()
     assert stored(snapshot)["weight"] == 0
 
@@ -136,8 +139,6 @@ def test_copies_keep_within_a_pinned_range_and_a_bounded_temporary(
     for data in job.memory.values():
         data.normal_()
     snapshot = job.save(overlap)
-    snapshot.complete(10)
-    snapshot.check()
     torch.testing.assert_close(contents(snapshot), job.memory, rtol=0, atol=0)
     assert sum(gpu.pinned.values()) == snapshot.buffer.nbytes
     assert max(gpu.pinned.values()) == pinning.RANGE_BYTES
@@ -170,7 +171,7 @@ def test_no_thread_of_ours_breaks_a_graph_capture(gpu):
     gpu.is_capturing = True
 
     def background():
-        snapshot.complete(10)
+        files_of(snapshot)
         snapshot.release(in_use=True)
 
     thread = threading.Thread(target=background)
@@ -227,9 +228,9 @@ def test_a_failure_to_pin_is_cleared_and_warned_of_once(gpu, caplog):
 
 def test_a_stuck_gpu_fails_the_save_and_its_buffer_is_never_handed_on(gpu):
     gpu.stuck = True
-    snapshot = Job(gpu).save()
+    snapshot = Job(gpu).save(timeout=0.01)
     with pytest.raises(CheckpointError, match="GPU is stuck"):
-        snapshot.complete(0.01)
+        files_of(snapshot)
     snapshot.release()
     assert pool.idle_bytes == 0
     assert gpu.pinned
@@ -259,12 +260,73 @@ def test_an_offload_that_is_still_on_the_stream_is_waited_for(gpu):
 
 
 def test_a_snapshot_that_fails_half_way_gives_its_buffer_back(gpu, monkeypatch):
-    def interrupt(snapshot, start=Snapshot._start):
-        start(snapshot)
+    begun = []
+
+    def interrupt(stager):
+        begun.append(stager)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Snapshot, "_start", interrupt)
+    monkeypatch.setattr(WholeShare, "copy_rest", interrupt)
     with pytest.raises(KeyboardInterrupt):
         Job(gpu).save()
+    begun[0].give_up()
+    begun[0].release()
     assert pool.idle_bytes
     assert not gpu.training.queue
+
+
+WINDOW = 32 << 10
+
+
+def through_window(job, overlap):
+    """Save as training would: enqueue more work as soon as the stager lets it."""
+    stager, found = job.save(overlap, window=WINDOW), []
+    writer = threading.Thread(target=lambda: found.append(stored(stager)))
+    writer.start()
+    stager.await_urgent()
+    for name in ("buffer", "moment"):
+        job.write(name, 2)
+    job.gpu.training.synchronize()
+    if overlap:
+        job.before_step()
+    job.write("weight", 2)
+    job.gpu.training.synchronize()
+    writer.join()
+    return found
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("contiguous", [True, False])
+def test_a_window_follows_the_last_step_and_precedes_the_next(
+    gpu, small_ranges, overlap, contiguous
+):
+    job = Job(gpu)
+    if contiguous:
+        job.memory["weight"] = torch.zeros(SHAPE)
+    for name in job.memory:
+        job.write(name, 1)
+    assert through_window(job, overlap) == [dict.fromkeys(job.memory, 1)]
+    assert sum(gpu.pinned.values()) == pool.idle_bytes < 4 * WINDOW
+    assert gpu.pageable_copies == 0
+    assert not gpu.capture_is_broken
+
+
+def test_a_change_that_beats_a_windows_copy_fails_the_save(gpu):
+    job = Job(gpu)
+    stager = job.save(overlap=True, window=WINDOW)
+    gpu.enqueue(lambda: job.memory["weight"].numpy().__setitem__((-1, -1), 2))
+    gpu.training.synchronize()
+    with pytest.raises(UsageError, match=r"^weight changed after save"):
+        files_of(stager)
+
+
+def test_a_file_that_has_no_slot_yet_is_read_from_the_gpu(gpu):
+    job = Job(gpu)
+    weight = job.memory["weight"]
+    gpu.enqueue(lambda: weight.copy_(torch.arange(weight.numel()).view(SHAPE)))
+    stager = job.save(window=WINDOW)
+    stager.fill_ahead()
+    tensor = TensorInfo("weight", "float32", SHAPE, "weight")
+    data = b"".join(map(bytes, stager.plan.bytes_of(tensor, stager)))
+    assert memoryview(data).cast("f").tolist() == list(range(weight.numel()))
+    stager.release()

@@ -11,7 +11,6 @@ import signal
 import sys
 import threading
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -23,12 +22,12 @@ from asyncckpt import (
 )
 from asyncckpt.distributed import rendezvous
 from asyncckpt.runtime.process import process
-from asyncckpt.staging.snapshot import Snapshot
 from tests.faults.interrupter import Interrupter, one_in
 from tests.faults.job import LONG, UNTOUCHED, Job, from_all, outcome_of
 from tests.runtime.helpers import steps_in
 from tests.support.programs import until
 from tests.support.ranks import run_ranks
+from tests.support.staging import copying_late
 
 HANG_SECONDS = 100  # well below `timeout`, so a rank that is left waiting counts too
 
@@ -66,18 +65,11 @@ class Case:
 
     @contextmanager
     def step(self):
-        """The background is held, so the fence has to make the copy."""
-        stepped, complete = threading.Event(), Snapshot.complete
-
-        def held(*args):
-            stepped.wait()
-            complete(*args)
-
-        with mock.patch.object(Snapshot, "complete", held):
+        """The background is held, so the fence has to wait for the copy."""
+        with copying_late():
             self.patient.save(1)
             yield self.train
             self.train()
-            stepped.set()
         self.patient.wait()
 
     @contextmanager

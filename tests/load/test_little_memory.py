@@ -1,7 +1,10 @@
 """A job that fits in host memory saves and loads, however little is left over."""
 
 import ctypes
+import io
+import logging
 import os
+import re
 import resource
 from types import SimpleNamespace
 from unittest import mock
@@ -60,49 +63,39 @@ def save_stages(path, sizes, node):
     def virtual_memory():
         return SimpleNamespace(available=most - used())
 
+    logging.basicConfig(stream=(log := io.StringIO()), force=True)
     most = from_all(used())[0] + node * MIB
     with (
         mock.patch("psutil.virtual_memory", virtual_memory),
         AsyncCheckpointer(job, path) as checkpointer,
     ):
-        saved = outcome_of(lambda: checkpointer.save(1).result())
+        checkpointer.save(1).result()
         taken = node * MIB - (most - used())
-        if isinstance(saved, Exception):
-            return saved, taken
         checkpointer.save(2).result()
+        window = pool.idle_bytes
         job["notes"].state = {}
         checkpointer.load()
-    return is_counting(job["notes"].state["table"]), taken
+    return is_counting(job["notes"].state["table"]), taken, window, log.getvalue()
 
 
 def test_a_large_rank_beside_small_ones_saves_and_loads(tmp_path):
     results = run_ranks(3, save_stages, tmp_path, [160, 8, 8], 260)
-    assert [exact for exact, _ in results] == [True] * 3
+    assert [exact for exact, *_ in results] == [True] * 3
+    assert results[0][2] >= 160 * MIB
+    assert "memory is short" not in results[0][3]
     assert whole_steps(tmp_path) == [1, 2]
 
 
-def save_stages_in_turn(*arguments):
-    """Rank 1 asks for its buffer when rank 0 has its own, and has not filled it."""
-    acquire = pool.acquire
-
-    def in_turn(*sizes):
-        pool.acquire = acquire  # A refused rank asks again, and does so alone.
-        buffer = acquire(*sizes) if dist.get_rank() == 0 else None
-        dist.barrier()
-        try:
-            return buffer or acquire(*sizes)
-        finally:
-            dist.barrier()
-
-    with mock.patch.object(pool, "acquire", in_turn):
-        return save_stages(*arguments)
-
-
-def test_ranks_that_fit_only_alone_are_refused_before_the_node_is_full(tmp_path):
-    for error, taken in run_ranks(2, save_stages_in_turn, tmp_path, [160, 140], 260):
-        assert isinstance(error, HostMemoryError)
-        assert "needs 140.4 MiB" in str(error)
-        assert taken < 260 * MIB
+def test_ranks_that_fit_only_alone_share_the_node_and_warn_once(tmp_path):
+    results = run_ranks(2, save_stages, tmp_path, [160, 140], 200)
+    for exact, taken, window, _ in results:
+        assert exact
+        assert taken < 200 * MIB
+        assert 64 * MIB < window <= 80 * MIB
+    figures = (
+        r"ranks 0, 1\. Rank 0 wanted 160\.0 MiB .* had [12]\d\d\.\d MiB .* of [78]\d"
+    )
+    assert len(re.findall(figures, "".join(log for *_, log in results))) == 1
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,10 @@ import pytest
 import torch
 
 from asyncckpt import AsyncCheckpointer
-from asyncckpt.staging.snapshot import Snapshot
 from asyncckpt.storage import Storage
 from tests.support import strategies
 from tests.support.ranks import run_ranks
+from tests.support.staging import copying_late
 
 CASE_SECONDS, LAUNCH_SECONDS = 280, 900
 SAVED_AT, LAST = 3, 6
@@ -93,7 +93,7 @@ def digest(tensor):
 
 @contextmanager
 def held_in_flight():
-    """The background neither makes an overlapped copy nor writes a file."""
+    """The background writes no file, and makes an overlapped copy only at the fence."""
     go_on = threading.Event()
 
     def gated(method):
@@ -103,10 +103,7 @@ def held_in_flight():
 
         return call
 
-    with (
-        mock.patch.object(Storage, "write", gated(Storage.write)),
-        mock.patch.object(Snapshot, "complete", gated(Snapshot.complete)),
-    ):
+    with mock.patch.object(Storage, "write", gated(Storage.write)), copying_late():
         try:
             yield
         finally:

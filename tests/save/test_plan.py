@@ -11,25 +11,23 @@ from asyncckpt.format.pieces import Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.format.rules import Rule
 from asyncckpt.save.plan import Planner
-from asyncckpt.staging.snapshot import Snapshot
 from tests.save.worlds import box, state_of, worlds
+from tests.support import staging
 
 
-def files_of(state, rank=0):
-    plan = Planner().plan(state, rank)
-    snapshot = Snapshot(state, plan)
-    data = snapshot.buffer.bytes
-    files = [bytes(data[at : at + shard.size]) for shard, at in plan.files]
-    snapshot.release()
-    return plan, files
+def files_of(state, rank=0, window=None):
+    stager = staging.staged(state, rank, window=window)
+    files = staging.files_of(stager)
+    stager.release()
+    return stager.plan, files
 
 
-@given(worlds(), st.sampled_from([16, 40, 1 << 20]))
-def test_safetensors_finds_every_element_where_the_plan_says(world, file_bytes):
+@given(worlds(), st.sampled_from([16, 40, 1 << 20]), st.sampled_from([None, 16 << 10]))
+def test_safetensors_finds_every_element_where_the_plan_says(world, file_bytes, window):
     rebuilt = {t.info.name: torch.full(t.info.shape, -1.0) for t in world.tensors}
     for rank in range(world.size):
         with mock.patch.object(shards, "FILE_BYTES", file_bytes):
-            plan, files = files_of(world.state(rank), rank)
+            plan, files = files_of(world.state(rank), rank, window)
         assert all(at % shards.PAGE == 0 for _, at in plan.files)
         tables = [safetensors.torch.load(file) for file in files]
         assert plan.tensor_bytes == sum(t.nbytes for f in tables for t in f.values())
@@ -52,7 +50,7 @@ def test_a_flat_buffer_of_many_weights_takes_one_copy():
         info = TensorInfo(f"w{n}", "float32", (2, 3), "weight", Rule())
         state.pieces.append(Piece(info, whole((2, 3)), 0, at=6 * n))
     plan, (file,) = files_of(state)
-    assert len(plan.copies) == 1
+    assert len(plan.copies[0]) == 1
     assert safetensors.torch.load(file)["w99"].tolist()[1] == [597, 598, 599]
 
 

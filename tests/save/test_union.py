@@ -18,11 +18,10 @@ from asyncckpt.format.regions import overlap, whole
 from asyncckpt.format.rules import Rule
 from asyncckpt.save.duplicates import FilesToWrite
 from asyncckpt.save.holdings import RankSets
-from asyncckpt.save.plan import Planner
 from asyncckpt.save.union import Union
-from asyncckpt.staging.snapshot import Snapshot
 from tests.format.strategies import elements, regions, rules
 from tests.format.test_regions import carry
+from tests.support.staging import files_of, staged
 
 WORLD = 7
 
@@ -76,27 +75,24 @@ def state_of(rank, tensors):
     return state
 
 
-def save(states):
+def save(states, windows=(None,) * WORLD):
     """Return the union, and each rank's listing and pieces with their values."""
-    plans = [Planner().plan(state, rank) for rank, state in enumerate(states)]
-    buffers = []
-    for state, plan in zip(states, plans, strict=True):
-        snapshot = Snapshot(state, plan)
-        buffers.append(
-            memoryview(bytearray(snapshot.buffer.bytes[: plan.buffer_bytes]))
-        )
-        snapshot.release()
-    sets = [RankSets(plans[rank], states[rank], rank) for rank in range(WORLD)]
+    stagers = [staged(states[r], r, window=windows[r]) for r in range(WORLD)]
+    for stager in stagers:
+        stager.fill_ahead()
+    sets = [RankSets(stagers[r].plan, states[r], r) for r in range(WORLD)]
     union = Union([each.holdings({}) for each in sets], states[0].groups)
     request = union.request()
-    ranks = list(zip(sets, states, buffers, strict=True))
+    ranks = list(zip(sets, states, stagers, strict=True))
     batches = union.compare([s.report(request, state, {}, b) for s, state, b in ranks])
-    decision = union.decide([each.hashes(batches, buffer) for each, _, buffer in ranks])
+    decision = union.decide([each.hashes(batches, stager) for each, _, stager in ranks])
     listings, stored = [each.listing(decision) for each in sets], []
-    for plan, listing, buffer in zip(plans, listings, buffers, strict=True):
-        to_write, files = FilesToWrite(plan, listing.dropped), []
+    for stager, listing in zip(stagers, listings, strict=True):
+        to_write, files = FilesToWrite(stager.plan, listing.dropped), []
+        whole = [memoryview(bytearray(file)) for file in files_of(stager)]
+        stager.release()
         for number in to_write.shards:
-            with to_write.contents(number, buffer) as data:
+            with to_write.contents(number, whole[number]) as data:
                 files.append(bytes(data))
         stored.append(
             {
@@ -135,7 +131,9 @@ def test_every_groups_tensor_reads_back_and_equal_ones_are_stored_once(
     tensors, file_bytes, data
 ):
     with mock.patch.object(shards, "FILE_BYTES", file_bytes):
-        union, listings, stored = save([state_of(r, tensors) for r in range(WORLD)])
+        windows = [data.draw(st.sampled_from([None, 16 << 10])) for _ in range(WORLD)]
+        states = [state_of(rank, tensors) for rank in range(WORLD)]
+        union, listings, stored = save(states, windows)
     listed = {name: t for t in union.tensors for name in (t.name, *t.aliases)}
     assert listed.keys() == {copy.info.name for copy in tensors}
     for copy in tensors:

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 from asyncckpt import AsyncCheckpointer
-from asyncckpt.errors import HostMemoryError
 from asyncckpt.load import transfer
 from asyncckpt.staging import host_memory
 from asyncckpt.staging.buffers import Buffer, pool
@@ -140,16 +139,17 @@ def test_a_share_that_does_not_fit_loads_through_a_window(
 
 
 def test_a_small_load_does_not_smuggle_in_a_buffer_too_large_for_the_node(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, mapped
 ):
     step(source := job())
     with AsyncCheckpointer(source, tmp_path) as checkpointer:
         checkpointer.save(0)
+    mapped.clear()
     monkeypatch.setattr(host_memory, "available", lambda: 11 * MIB)
     with AsyncCheckpointer(source, tmp_path) as checkpointer:
         checkpointer.load(only=["model"])
-        with pytest.raises(HostMemoryError, match=r"needs 12\.\d MiB.*only 11\.0 MiB"):
-            checkpointer.save(1)
+        checkpointer.save(1).result().verify()
+    assert max(buffer.nbytes for buffer in mapped) < 11 * MIB
 
 
 class Holder:

@@ -16,24 +16,25 @@ from asyncckpt import AsyncCheckpointer, UsageError, list_checkpoints
 from asyncckpt.format.pieces import Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.format.rules import Rule
-from asyncckpt.save.plan import Planner
 from asyncckpt.staging import changes
-from asyncckpt.staging.snapshot import Snapshot
+from asyncckpt.staging.stager import Stager
 from tests.resume.harness import Job, Launch, digests
 from tests.save.worlds import worlds
+from tests.support.staging import files_of, staged
 
 
 @contextmanager
 def ahead_of_the_copy():
     """The background copies only after this block, and has done so when it returns."""
-    go_on, copied, complete = threading.Event(), threading.Event(), Snapshot.complete
+    go_on, copied, fill_ahead = threading.Event(), threading.Event(), Stager.fill_ahead
 
-    def held(snapshot, timeout):
+    def held(stager):
         assert go_on.wait(100)
-        complete(snapshot, timeout)
+        fill_ahead(stager)
+        stager._filler.join()
         copied.set()
 
-    with mock.patch.object(Snapshot, "complete", held):
+    with mock.patch.object(Stager, "fill_ahead", held):
         try:
             yield
         finally:
@@ -136,13 +137,12 @@ def test_any_one_byte_of_a_small_weight_is_seen_and_none_beside_it(size, offset,
     state = State(groups=[(0,)])
     state.pieces.append(Piece(tensor, whole((size,)), 0, fenced=True))
     state.sources.append(memory[offset : offset + size])
-    snapshot = Snapshot(state, Planner().plan(state, 0))
+    stager = staged(state)
     at = data.draw(st.sampled_from([-1, 0, size - 1, size]) | st.integers(0, size - 1))
     memory.numpy()[offset + at] = 1
-    snapshot.complete(1)
     with pytest.raises(UsageError) if 0 <= at < size else nullcontext():
-        snapshot.check()
-    snapshot.release()
+        files_of(stager)
+    stager.release()
 
 
 @given(worlds(), st.data())
@@ -150,19 +150,19 @@ def test_an_unchanged_state_passes_in_any_layout(world, data):
     rank = data.draw(st.integers(0, world.size - 1))
     state = world.state(rank)
     state.pieces = [replace(piece, fenced=True) for piece in state.pieces]
-    snapshot = Snapshot(state, Planner().plan(state, rank))
-    snapshot.complete(1)
-    snapshot.check()
-    snapshot.release()
+    stager = staged(state, rank, window=data.draw(st.sampled_from([None, 16 << 10])))
+    assert len(files_of(stager)) == len(stager.plan.files)
+    stager.release()
 
 
 def checksum_differences(before, after):
     """Those of a GPU's checksums of ``before``, if the buffer got ``after``."""
     width = changes.word_bytes(before)
-    staged = torch.zeros(after.itemsize + after.nbytes, dtype=torch.uint8)
-    target = staged.view(after.dtype)[1:].copy_(after)  # aligned only to its elements
+    file = torch.zeros(after.itemsize + after.nbytes, dtype=torch.uint8)
+    file.view(after.dtype)[1:].copy_(after)  # aligned only to its elements
+    part = changes.Words(after.itemsize, after.nbytes, width)
     sums = changes.checksums(before, width).numpy()
-    return changes.checksum_differences(sums, [(target, width)], staged)
+    return changes.checksum_differences(sums, [part], file.numpy(), 0)
 
 
 @given(

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from asyncckpt.errors import HostMemoryError
 from asyncckpt.staging import host_memory
@@ -27,6 +29,8 @@ def node(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("SLURM_NTASKS_PER_NODE", raising=False)
     monkeypatch.setenv("MASTER_ADDR", str(tmp_path))  # a job with no claims yet
+    monkeypatch.setattr(host_memory, "_CLAIM_WAIT_SECONDS", 0.05)
+    return memory
 
 
 def cgroup(folder, names, limit, used, cached=0):
@@ -61,12 +65,12 @@ def test_a_container_finds_its_limit_at_the_root(tmp_path):
 
 
 @contextmanager
-def other_rank(claimed, filled=0):
+def other_rank(claimed, filled=0, is_wish=False):
     """A process that has claimed a buffer, and filled some of it and other memory."""
     script = f"""if True:
         import mmap, sys
         from asyncckpt.staging import host_memory
-        claim = host_memory.Claim({claimed})
+        claim = host_memory.Claim({claimed}, is_wish={is_wish})
         buffer, other = (mmap.mmap(-1, 64 << 20, flags=mmap.MAP_PRIVATE) for _ in "ab")
         buffer.madvise(mmap.MADV_DONTFORK)
         buffer[:{filled}] = other[:{filled}] = b"x" * {filled}
@@ -79,57 +83,84 @@ def other_rank(claimed, filled=0):
         yield
 
 
-def test_a_rank_counts_what_the_others_claim_and_not_its_own_size_again(monkeypatch):
+def granted(nbytes, saving=None):
+    return host_memory.claim_memory(nbytes, saving)[0].nbytes
+
+
+def test_the_job_keeps_a_fifth_of_what_is_free_up_to_8_gib(node):
+    assert granted(92 * GIB) == granted(500 * GIB) == 92 * GIB
+    node.available = 10 * GIB
+    assert granted(500 * GIB) == 8 * GIB
+
+
+def test_a_rank_gets_what_the_others_buffers_leave(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with other_rank(10 * GIB):
-        host_memory.claim_memory(90 * GIB)
-        figures = r"91\.0 GiB .* 10\.0 GiB more for the others .* only 100\.0 GiB"
-        with pytest.raises(HostMemoryError, match=figures):
-            host_memory.claim_memory(91 * GIB)
-    with other_rank(99 * GIB), pytest.raises(HostMemoryError):
-        host_memory.claim_memory(2 * GIB)
+        assert granted(80 * GIB) == 80 * GIB
+        assert granted(90 * GIB) == 82 * GIB
+    with other_rank(99 * GIB):
+        assert granted(2 * GIB) == 8 * MIB
+
+
+@pytest.mark.parametrize(("wish", "left"), [(10, 82), (46, 46), (300, 46)])
+def test_ranks_that_ask_together_share_evenly(monkeypatch, wish, left):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with other_rank(wish * GIB, is_wish=True):
+        assert granted(200 * GIB) == left * GIB
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=8), st.integers(0, 500))
+def test_the_level_uses_what_there_is_and_no_more(wishes, nbytes):
+    level = host_memory.level_of(wishes, nbytes)
+    assert sum(min(wish, level) for wish in wishes) <= nbytes
+    assert level == max(wishes) or sum(min(w, level + 1) for w in wishes) > nbytes
 
 
 def test_what_another_rank_has_filled_is_not_counted_twice():
     with other_rank(24 * MIB, filled=8 * MIB):
-        host_memory.claim_memory(100 * GIB - 16 * MIB)
-        with pytest.raises(HostMemoryError):
-            host_memory.claim_memory(100 * GIB - 15 * MIB)
+        assert granted(100 * GIB) == 92 * GIB - 16 * MIB
 
 
 def test_another_jobs_claims_do_not_count(monkeypatch):
     with other_rank(99 * GIB):
         monkeypatch.setenv("MASTER_ADDR", "another job")
-        host_memory.claim_memory(90 * GIB)
+        assert granted(90 * GIB) == 90 * GIB
 
 
-def test_a_rank_that_comes_late_does_not_hold_up_the_others(monkeypatch):
+@pytest.mark.parametrize("claims_work", [True, False])
+def test_ranks_that_are_not_heard_from_count_as_equal(
+    monkeypatch, tmp_path, claims_work
+):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(host_memory, "_CLAIM_WAIT_SECONDS", 0.05)
-    host_memory.claim_memory(90 * GIB)
+    if not claims_work:
+        monkeypatch.setattr(host_memory, "_SOCKETS", tmp_path / "absent")
+    assert granted(11 * GIB) == 11 * GIB
+    assert granted(90 * GIB) == 92 * GIB // 8
+    assert granted(90 * GIB, saving=1) == 90 * GIB
 
 
-def test_without_claims_the_ranks_that_take_part_count_as_equal(monkeypatch, tmp_path):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(host_memory, "_SOCKETS", tmp_path / "absent")
-    host_memory.claim_memory(12 * GIB)
-    host_memory.claim_memory(90 * GIB, saving=1)
-    with pytest.raises(HostMemoryError, match=r"91\.0 GiB more for the others"):
-        host_memory.claim_memory(13 * GIB)
+def test_a_node_without_room_for_the_least_window_refuses(node):
+    node.available = 5 * MIB
+    assert granted(MIB) == MIB
+    with pytest.raises(HostMemoryError, match=r"least 8\.00 MiB .* only 5\.00 MiB"):
+        granted(GIB)
+    assert not host_memory._listed_claims()
 
 
 def test_a_claim_ends_with_its_buffer_even_beside_a_forked_worker():
     buffer = {"stands in for a buffer"}
-    host_memory.claim_memory(GIB).keep_with(buffer)
+    host_memory.claim_memory(GIB)[0].keep_with(buffer)
     context = multiprocessing.get_context("fork")
     started, done = context.Event(), context.Event()
     worker = context.Process(target=lambda: (started.set(), done.wait()))
     worker.start()
     try:
         started.wait()
-        assert host_memory._claimed_bytes() == {os.getpid(): GIB}
+        assert [(c.pid, c.nbytes) for c in host_memory._listed_claims()] == [
+            (os.getpid(), GIB)
+        ]
         del buffer
-        assert not host_memory._claimed_bytes()
+        assert not host_memory._listed_claims()
     finally:
         done.set()
         worker.join()

@@ -1,13 +1,11 @@
 """State that would go in without an error, but to the wrong place or only in part."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
 
 from asyncckpt import AsyncCheckpointer, CheckpointError, MismatchError
-from asyncckpt.staging.snapshot import Snapshot
+from tests.support.staging import copying_late
 
 
 class Count:
@@ -213,12 +211,8 @@ def test_a_step_that_a_graph_could_replay_is_not_overlapped(tmp_path):
     model = nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
     before, source = model.weight.clone(), {"model": model, "optimizer": optimizer}
-    complete = Snapshot.complete
-
-    def replay_first(snapshot, timeout):
+    with copying_late():
+        pending = AsyncCheckpointer(source, tmp_path, overlap=True).save(1)
         model.weight.data.add_(1)
-        complete(snapshot, timeout)
-
-    with mock.patch.object(Snapshot, "complete", replay_first):
-        saved = AsyncCheckpointer(source, tmp_path, overlap=True).save(1).result()
+    saved = pending.result()
     assert torch.equal(saved.read("model/weight"), before)

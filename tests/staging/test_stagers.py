@@ -7,9 +7,9 @@ import torch
 from asyncckpt.errors import UsageError
 from asyncckpt.save.plan import Planner
 from asyncckpt.staging.buffers import pool
-from asyncckpt.staging.snapshot import Snapshot
 from asyncckpt.threads import collector_paused
 from tests.save.worlds import state_of
+from tests.support.staging import files_of, staged
 
 
 @pytest.fixture(autouse=True)
@@ -18,23 +18,21 @@ def empty_pool():
 
 
 def take(state, planner=None):
-    return Snapshot(state, (planner or Planner()).plan(state, 0))
+    return staged(state, planner=planner)
 
 
-def contents(snapshot):
+def contents(stager):
     found = {}
-    for shard, at in snapshot.plan.files:
-        file = bytes(snapshot.buffer.bytes[at : at + shard.size])
+    for file in files_of(stager):
         found |= safetensors.torch.load(file)
     return found
 
 
 def overlapped(weight):
-    """A snapshot whose copy is put off, and the fence that an optimizer would call."""
+    """A stager whose copy is put off."""
     state = state_of({"w": weight}, fenced=True)
     state.watched = [("w", weight)]
-    snapshot = take(state)
-    return snapshot, snapshot.fence
+    return take(state)
 
 
 @pytest.mark.parametrize(
@@ -92,39 +90,34 @@ def test_one_taken_in_inference_mode_leaves_a_buffer_that_training_can_use():
     assert contents(take(state_of({"w": torch.ones(9)}), planner))["w"].eq(1).all()
 
 
-def test_the_fence_makes_the_copy_itself_if_the_background_has_not_begun():
-    weight = torch.ones(9)
-    snapshot, fence = overlapped(weight)
-    fence()
+def test_the_fence_holds_a_step_back_until_the_copy_is_made():
+    stager = overlapped(weight := torch.ones(99))
+    stager.fill_ahead()
+    stager.fence()
     weight.add_(1)
-    snapshot.complete(timeout=1)
-    snapshot.check()
-    assert contents(snapshot)["w"].eq(1).all()
+    assert contents(stager)["w"].eq(1).all()
 
 
 def test_a_change_ahead_of_the_fence_fails_the_save():
-    weight = torch.ones(9)
-    snapshot, fence = overlapped(weight)
+    stager = overlapped(weight := torch.ones(9))
     weight.add_(1)
-    fence()
+    stager.fence()
     with pytest.raises(UsageError, match="w changed after save"):
-        snapshot.check()
+        stager.check()
 
 
 def test_new_data_for_a_weight_does_not_redirect_a_copy_that_is_put_off():
-    weight = torch.ones(9)
-    snapshot, _ = overlapped(weight)
-    weight.data = torch.zeros(9)
-    snapshot.complete(timeout=1)
-    assert contents(snapshot)["w"].eq(1).all()
+    stager = overlapped(weight := torch.ones(99))
+    weight.data = torch.zeros(99)
+    assert contents(stager)["w"].eq(1).all()
 
 
 def test_a_late_fence_leaves_alone_the_buffer_that_a_failed_save_gave_up():
-    failed, fence = overlapped(torch.ones(9))
+    failed = overlapped(torch.ones(99))
     buffer = failed.buffer
     failed.release()
-    later = take(state_of({"w": torch.zeros(9)}))
-    fence()
+    later = take(state_of({"w": torch.zeros(99)}))
+    failed.fence()
     assert later.buffer is buffer
     assert contents(later)["w"].eq(0).all()
 

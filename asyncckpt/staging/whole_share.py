@@ -1,0 +1,91 @@
+"""Stages a share that fits its buffer. Training never waits for storage."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from asyncckpt.format import shards
+from asyncckpt.format.pieces import State
+from asyncckpt.interrupts import always
+from asyncckpt.staging import cuda
+from asyncckpt.staging.buffers import Buffer
+from asyncckpt.staging.copies import Batch
+from asyncckpt.staging.plan import BufferPlan
+from asyncckpt.staging.stager import Stager
+
+
+class WholeShare(Stager):
+    """Each file has a place of its own, where the plan says.
+
+    The training thread makes or enqueues the copies, except deferred ones on the host.
+    """
+
+    def __init__(
+        self, state: State, plan: BufferPlan, buffer: Buffer, timeout: float
+    ) -> None:
+        super().__init__(state, plan, buffer, timeout)
+        self.order = range(len(plan.files))
+        on_host = [batch for batch in self._batches.all if not batch.is_on_gpu]
+        self._now = deque(batch for batch in on_host if not batch.is_deferred)
+        self._deferred = [batch for batch in on_host if batch.is_deferred]
+        self._targets: dict[Batch, list[Tensor]] = {}
+
+    def copy_rest(self) -> None:
+        self._copy_now(len(self._now))
+
+    def read(self, file: int, start: int, stop: int) -> Iterator[memoryview]:
+        yield self._await_file(file)[start:stop]
+
+    def release(self, *, in_use: bool = False) -> None:
+        super().release(in_use=in_use)
+        self._targets = {}
+
+    def _is_late(self, batch: Batch) -> bool:
+        return batch.is_deferred
+
+    def _start(self) -> None:
+        buffer, plan = self._buffer, self.plan
+        if buffer.views is None or buffer.views[0] is not plan:
+            buffer.views = None
+            for shard, start in plan.files:
+                buffer.bytes[start : start + len(shard.header)] = shard.header
+            buffer.views = plan, {b: b.targets(buffer) for b in self._batches.all}
+        self._targets = buffer.views[1]
+        # GPUs first, so that their copies run while the CPU makes its own.
+        on_gpu = [batch for batch in self._batches.all if batch.is_on_gpu]
+        for batch in (each for each in on_gpu if not each.is_deferred):
+            self._copy_in_place(batch)
+        for device in {batch.device for batch in on_gpu if batch.is_deferred}:
+            cuda.follow_training(device)
+        for batch in (each for each in on_gpu if each.is_deferred):
+            self._copy_in_place(batch)
+        # The writer takes the GIL from this thread, which pays only beside long copies.
+        is_long = sum(batch.nbytes for batch in self._now) > shards.FILE_BYTES
+        self._copy_now(1 if is_long else len(self._now))
+
+    def _fill_ahead(self) -> None:
+        if self._deferred:
+            self._await(self._call_ended)
+        for batch in self._deferred:
+            self._copy_in_place(batch)
+
+    def _await_file(self, number: int) -> memoryview:
+        self._await(self._filled[number])
+        self._await_gpus(number, self._timeout)
+        shard, start = self.plan.files[number]
+        return self._buffer.bytes[start : start + shard.size]
+
+    def _copy_now(self, count: int) -> None:
+        with always(partial(setattr, self, "_call_is_copying", False)):
+            self._call_is_copying = True
+            for _ in range(count):
+                self._copy_in_place(self._now.popleft())
+
+    def _copy_in_place(self, batch: Batch) -> None:
+        self._copy(batch, self._targets.get(batch, []), beside=batch.is_deferred)
+        if self._views.keys().isdisjoint(self._batches.of_file[batch.file]):
+            self._filled[batch.file].set()
