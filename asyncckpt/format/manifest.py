@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Annotated, TypeVar
 
@@ -50,6 +50,7 @@ _UPGRADE = "Upgrade asyncckpt to load it."
 
 Count = Annotated[int, Meta(ge=0, le=MAX_INT)]
 _T = TypeVar("_T")
+_lies_in = lru_cache(maxsize=4096)(Region.lies_in)
 
 
 class IndexFile(Struct, frozen=True, gc=False):
@@ -209,15 +210,15 @@ def stored_pieces(index: Index, tensor: TensorInfo) -> list[Stored]:
     for piece in pieces:
         region = piece.region
         stop = piece.at + region.numel * itemsize
-        _require(
-            region.lies_in(tensor.shape)
+        if not (
+            _lies_in(region, tensor.shape)
             and (before is None or region == before.between(before.stop, region.stop))
             and piece.file < len(index.files)
             and piece.at % itemsize == 0
             and (piece.file, piece.at) >= end
-            and stop <= index.files[piece.file].size,
-            f"piece of {tensor.name}",
-        )
+            and stop <= index.files[piece.file].size
+        ):
+            raise _invalid(f"piece of {tensor.name}")
         before, end = region, (piece.file, stop)
     return pieces
 
@@ -274,7 +275,12 @@ def _check_files(files: Sequence[ShardFile | Attachment], manifest: Manifest) ->
 def _check_tensors(tensors: list[TensorInfo], manifest: Manifest) -> None:
     names = [name for tensor in tensors for name in (tensor.name, *tensor.aliases)]
     _require(len(set(names)) == len(names), "list of tensors, with a name twice")
+    checked = set()
     for tensor in tensors:
+        form = tensor.dtype, tensor.used_as, tensor.shape, tensor.rule, tensor.home
+        if form in checked:
+            continue
+        checked.add(form)
         for dtype in (tensor.dtype, tensor.used_as or tensor.dtype):
             if dtype not in ITEMSIZE:
                 raise NewerFormatError(
@@ -307,7 +313,11 @@ def _decode(data: bytes, schema: type[_T], what: str) -> _T:
 
 def _require(condition: bool, what: str) -> None:
     if not condition:
-        raise DamagedCheckpointError(f"it has an invalid {what}")
+        raise _invalid(what)
+
+
+def _invalid(what: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"it has an invalid {what}")
 
 
 def _check_limits(data: bytes, what: str) -> None:

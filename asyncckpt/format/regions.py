@@ -78,6 +78,8 @@ class Move(Struct, frozen=True, gc=False):
 
     @property
     def stored_stop(self) -> int:
+        if self.stored_strides == (1,):
+            return self.stored_start + self.size[0]
         last = tuple(length - 1 for length in self.size)
         return self.stored_start + flat_index(last, self.stored_strides) + 1
 
@@ -174,6 +176,9 @@ def overlap(
     Both lie densely in memory, unless one is a full box and has its strides given.
     """
     if live_strides is None and stored_strides is None:
+        if stored == live:
+            count = live.stop - live.start
+            return [Move((count,), 0, (1,), 0, (1,))] if count > 0 else []
         if stored.between(0, 0) == live.between(0, 0):
             return _flat_overlap(stored, 0, live, 0)
         whole_rows = stored.size[1:] == live.size[1:] == shape[1:]

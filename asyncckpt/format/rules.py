@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 
 from msgspec import Struct
@@ -74,8 +75,11 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
         start = min(slot.start + position % self.replicas * each, slot.stop)
         return slot.between(start, min(start + each, slot.stop))
 
-    def writers(self, shape: Shape, members: int, wanted: Region) -> list[int]:
+    def writers(self, shape: Shape, members: int, wanted: Region) -> tuple[int, ...]:
         """The positions whose shares lie between the ends of ``wanted``, box by box."""
+        is_laid_alike = (wanted.order, wanted.packing) == (self.order, self.packing)
+        if not self.cuts and wanted.size == shape and is_laid_alike and wanted.numel:
+            return tuple(self._span(wanted.start, wanted.stop - 1, prod(shape)))
         found: set[int] = set()
         for _, part in (
             found
@@ -91,11 +95,11 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
                 last = index_in(box, corner, strides)
                 base = index * (members // self._boxes)
                 found.update(base + at for at in self._span(first, last, prod(box[1])))
-        return sorted(found)
+        return tuple(sorted(found))
 
     @property
     def _boxes(self) -> int:
-        return prod(parts for _, parts in self.cuts)
+        return prod([parts for _, parts in self.cuts]) if self.cuts else 1
 
     def _slot(self, slot: int, numel: int) -> tuple[int, int]:
         if not self.chunk:
@@ -105,11 +109,13 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 
     def _span(self, first: int, last: int, numel: int) -> Iterator[int]:
         """Positions within one box that write its elements ``first`` to ``last``."""
-        slots = [
-            (at + self.offset) // self.chunk if self.chunk else 0
-            for at in (first, last)
-        ]
-        for slot in range(slots[0], slots[1] + 1):
+        chunk, offset = self.chunk, self.offset
+        slots = (
+            range((first + offset) // chunk, (last + offset) // chunk + 1)
+            if chunk
+            else (0,)
+        )
+        for slot in slots:
             start, stop = self._slot(slot, numel)
             each = -(-(stop - start) // self.replicas)
             low, high = max(first, start) - start, min(last, stop - 1) - start
@@ -117,9 +123,16 @@ class Rule(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
                 yield slot * self.replicas + replica
 
 
+# A model has few shapes, and each moment has its weight's, so most answers repeat.
+share_of = lru_cache(maxsize=4096)(Rule.share)
+writers_of = lru_cache(maxsize=4096)(Rule.writers)
+
+
 def box_of(shape: Shape, cuts: Cuts, index: int) -> Box:
     """Box number ``index`` of those that ``cuts`` make."""
     box: Box = (0,) * len(shape), shape
+    if not cuts:
+        return box
     below = prod(parts for _, parts in cuts)
     for dim, parts in cuts:
         below //= parts

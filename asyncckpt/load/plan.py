@@ -15,6 +15,7 @@ from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import Manifest, Saved, ShardFile, Stored, stored_pieces
 from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Move, Region, Shape, overlap
+from asyncckpt.format.rules import share_of, writers_of
 from asyncckpt.format.shards import page_ceiling
 from asyncckpt.load.sources.files import Blob
 from asyncckpt.staging import host_memory
@@ -57,9 +58,8 @@ def holders(
     if tensor.rule is None:
         return [(tensor.home, 0)]
     group = manifest.groups[tensor.rule.group]
-    return [
-        (group[at], at) for at in tensor.rule.writers(tensor.shape, len(group), region)
-    ]
+    positions = writers_of(tensor.rule, tensor.shape, len(group), region)
+    return [(group[at], at) for at in positions]
 
 
 def pieces_of(
@@ -68,7 +68,8 @@ def pieces_of(
     """What ``rank`` stored of ``tensor``, which must be just what the rule gave it."""
     pieces = stored_pieces(saved.index(rank), tensor)
     if tensor.rule:
-        share = tensor.rule.share(tensor.shape, position, len(saved.holders(tensor)))
+        members = len(saved.holders(tensor))
+        share = share_of(tensor.rule, tensor.shape, position, members)
         held = pieces and pieces[0].region.between(
             pieces[0].region.start, pieces[-1].region.stop
         )
@@ -119,13 +120,13 @@ def join_copies(
     """Yield the runs of whole blocks that hold the copies' bytes."""
     span = None
     for copy in sorted(copies, key=lambda copy: copy.start):
-        start = copy.start // block * block
-        stop = min(-(-copy.stop // block) * block, file.size)
-        if span is None or start > span.stop:
-            if span:
-                yield span
-            span = Span(file, start, stop, [])
-        span.stop = max(span.stop, stop)
+        if span is None or copy.stop > span.stop:
+            start = copy.start // block * block
+            if span is None or start > span.stop:
+                if span:
+                    yield span
+                span = Span(file, start, start, [])
+            span.stop = min(-(-copy.stop // block) * block, file.size)
         span.copies.append(copy)
     if span:
         yield span

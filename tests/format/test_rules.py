@@ -39,7 +39,7 @@ def test_the_writers_of_a_region_include_all_who_wrote_some_of_it(data):
 @pytest.mark.parametrize("rule", [Rule(cuts=((0, 1024),)), Rule(chunk=4 * 96)])
 def test_a_rank_that_wants_its_own_share_asks_no_other(rule):
     shape = 4096, 96
-    assert rule.writers(shape, 1024, rule.share(shape, 700, 1024)) == [700]
+    assert rule.writers(shape, 1024, rule.share(shape, 700, 1024)) == (700,)
 
 
 @given(st.integers(1, 20), st.integers(1, 8))

@@ -50,11 +50,18 @@ class Elementwise:
 
     def prepare(self) -> Step:
         states, uneven = [], False
+        owners = {id(slot.owner): slot.owner for slot, _, _ in self._slots}
+        are_integers = {key: _counts_in_integers(each) for key, each in owners.items()}
         for slot, moments, counters in self._slots:
             state: dict[str, Any] = {}
             for key, found in counters.items():
-                uneven |= len({tensor.item() for tensor in found}) > 1
-                state[key] = _counter(max(found, key=Tensor.item), slot, self._family)
+                highest = found[0]
+                if len(found) > 1:
+                    uneven |= len({tensor.item() for tensor in found}) > 1
+                    highest = max(found, key=Tensor.item)
+                state[key] = _counter(
+                    highest, slot, self._family, are_integers[id(slot.owner)]
+                )
             states.append((slot, state | moments))
         if uneven:
             self._context.notes.append(
@@ -103,10 +110,10 @@ class Elementwise:
                     found.append((stored, param, at))
                     stateful[name] = None
             if found:
-                have = {id(param) for _, param, _ in found}
-                absent = [p.name for p, _, _ in members if id(p) not in have]
-                self._zeroed += absent
-                moments[key] = self._moment(slot, holder, key, found, bool(absent))
+                if has_gaps := len(found) < len(members):
+                    have = {id(param) for _, param, _ in found}
+                    self._zeroed += [p.name for p, _, _ in members if id(p) not in have]
+                moments[key] = self._moment(slot, holder, key, found, has_gaps)
         counters = {
             key: found_counters
             for key in self._family.counters
@@ -170,9 +177,16 @@ class Elementwise:
         ]
 
 
-def _counter(value: Tensor, slot: Slot, family: Family) -> Tensor | int:
+def _counts_in_integers(optimizer: Any) -> bool:
+    family = strategies.family_of(optimizer)
+    return bool(family and family.integer_counters)
+
+
+def _counter(
+    value: Tensor, slot: Slot, family: Family, is_integer: bool
+) -> Tensor | int:
     """The count in the form and on the device that this optimizer keeps it in."""
-    if (stepper := strategies.family_of(slot.owner)) and stepper.integer_counters:
+    if is_integer:
         return int(value)
     if not value.is_floating_point():
         value = value.float()

@@ -89,8 +89,9 @@ class StoredState:
 
     def origin(self, name: str) -> Origin | None:
         """Return what the checkpoint calls a live tensor."""
-        default = None if name in self._moved else Origin(name)
-        return self._origins.get(name, default)
+        if origin := self._origins.get(name):
+            return origin
+        return None if name in self._moved else Origin(name)
 
     def live_name(self, name: str, rank: int) -> str | None:
         """Return what this job calls a weight of saved ``rank``, if anything."""
@@ -102,10 +103,12 @@ class StoredState:
 
     def find(self, name: str) -> TensorInfo | None:
         """Return the stored tensor that this rank should take for a live one."""
-        origin = self.origin(name) if self.renames else (name, None)
+        origin = self.origin(name) if self._origins else (name, None)
         return self._find(*origin) if origin else None
 
     def find_state(self, optimizer: str, param: str, key: str) -> TensorInfo | None:
+        if not (self._origins or self._saved.manifest.homes):
+            return self._find(state_name(optimizer, param, key), None)
         origin = self.origin(param)
         if origin is None:
             return None
