@@ -81,6 +81,19 @@ def check_exact_resume_with_overlap(device, folder):
     assert_resumes(plain(device), device, folder, overlap=True)
 
 
+def check_exact_resume_through_a_window(device, folder):
+    def make(seed):
+        model = build(device, seed)
+        model.extra = nn.Parameter(torch.randn(1 << 20, device=device))  # of 4 MiB
+        model.register_forward_hook(lambda m, _, out: out * m.extra.mean())
+        optimizer = torch.optim.AdamW(model.parameters())
+        return {"model": model, "optimizer": optimizer}, model, optimizer
+
+    for overlap in (False, True):
+        path = f"{folder}/{overlap}"
+        assert_resumes(make, device, path, host_memory="1MiB", overlap=overlap)
+
+
 def check_exact_resume_of_a_fused_optimizer(device, folder):
     def make(seed):
         torch.manual_seed(seed)

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from asyncckpt import AsyncCheckpointer
 from asyncckpt.save import pipeline, prune
 from tests.support import strategies
+from tests.support.staging import window_if
 
 # A save's parts run beside the next snapshot, so they are named first.
 PHASES = {
@@ -113,7 +114,7 @@ def uninterrupted(trace_path, strategy, steps):
     dist.barrier()
 
 
-def train(trace_path, strategy, path, options, doom):
+def train(trace_path, strategy, path, options, has_window, doom):
     """Without a ``doom`` it takes two steps and ends."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
@@ -123,9 +124,12 @@ def train(trace_path, strategy, path, options, doom):
     seed = 1 if any(e[1] == "committed" for e in read_trace(trace_path)) else 0
     accelerator, model, *rest, loader = strategies.build(strategy, seed=seed)
     _arm(trace, doom)
-    with AsyncCheckpointer(
-        accelerator, path, storage_options=options, keep_last=1
-    ) as c:
+    with (
+        window_if(has_window) as window,
+        AsyncCheckpointer(
+            accelerator, path, storage_options=options, keep_last=1, **window
+        ) as c,
+    ):
         resumed = c.load()
         step = first = resumed.step if resumed else 0
         trace("loaded", step, _digest(accelerator, model))

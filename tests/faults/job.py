@@ -28,11 +28,13 @@ class Notes:
 class Job:
     """With ``hooks`` it has an Accelerator, so build that one inside ``run_ranks``."""
 
-    def __init__(self, *, hooks=False, width=24):
+    def __init__(self, *, hooks=False, width=24, **options):
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
         self.model[0].requires_grad_(False)
         self.optimizer = torch.optim.AdamW(self.model[1].parameters())
+        self._options = options  # of every checkpointer
+        self.has_window = "host_memory" in options
         self.notes, self.hooked, self._hooks = Notes(), None, hooks
         self.source = {
             "model": self.model,
@@ -45,6 +47,7 @@ class Job:
         self.become(UNTOUCHED)
 
     def checkpointer(self, path, **options):
+        options |= self._options
         return AsyncCheckpointer(self.source, path, run_hooks=self._hooks, **options)
 
     def become(self, step):

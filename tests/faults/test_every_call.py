@@ -27,6 +27,7 @@ from tests.faults.job import (
     whole_steps,
 )
 from tests.support.ranks import run_ranks
+from tests.support.staging import tiny_window
 
 LAYOUTS = [(0, MODES), (2, MODES if LONG else ["for good"])]
 LAYOUTS += [(3, MODES)] if LONG else []
@@ -59,8 +60,13 @@ def name_of(outcome):
     return names[0]
 
 
-def fail_saves(folder, modes):
-    job = Job(hooks=True)
+def through_a_window(sweep, *arguments, **options):
+    with tiny_window() as window:
+        return sweep(*arguments, width=40, **options, **window)
+
+
+def fail_saves(folder, modes, **options):
+    job = Job(hooks=True, **options)
     _, abandoned = job.run(folder / "start", [1, 7])
     on_rank_0(Path(abandoned, "manifest.json").unlink)
 
@@ -99,6 +105,16 @@ def test_no_failure_in_a_save_or_its_pruning_loses_a_commit(tmp_path, ranks, mod
     assert ("CommitUnknownError" in seen) == ("late" in modes)
 
 
+@layouts
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("overlap", [False, True] if LONG else [True])
+def test_nor_does_one_in_a_save_through_a_window(tmp_path, ranks, modes, overlap):
+    sweep = through_a_window, fail_saves, tmp_path, modes if LONG else ["once"]
+    seen = run_ranks(ranks, *sweep, overlap=overlap, timeout=1700)[0]
+    assert seen["write"] >= 8
+    assert {"commit", "Checkpoint", "StorageError"} <= seen.keys()
+
+
 def test_nor_does_one_in_a_bucket_that_copies_unchanged_files(minio):
     job, options = Job(width=512), {"storage_options": minio.options}
     run, steps = minio.fresh_url(), itertools.count(1)
@@ -130,15 +146,16 @@ def short_of_memory():
     return stack
 
 
-def fail_loads(folder, modes, two_passes):
-    job, run = Job(hooks=True), folder / "run"
+def fail_loads(folder, modes, two_passes, **options):
+    job, run = Job(hooks=True, **options), folder / "run"
+    is_short = two_passes and not options
     _, newest = job.run(run, [1, 2])
     on_rank_0(os.rename, newest, run / "renamed")
     checkpointer = job.checkpointer(run)
 
     def case(number, fault, mode):
         job.become(UNTOUCHED)
-        with fault as injection, short_of_memory() if two_passes else ExitStack():
+        with fault as injection, short_of_memory() if is_short else ExitStack():
             loaded = outcome_of(checkpointer.load)
         result = name_of(loaded)
         if isinstance(loaded, Checkpoint):
@@ -166,3 +183,11 @@ def test_a_failing_store_never_gives_an_older_or_a_mixed_load(
     seen = run_ranks(ranks, fail_loads, tmp_path, modes, two_passes, timeout=1700)[0]
     assert {"list", "read", "read_into", "StorageError"} <= seen.keys()
     assert ("CheckpointError" in seen) == two_passes
+
+
+@layouts
+@pytest.mark.timeout(1800)
+def test_nor_does_it_through_a_window(tmp_path, ranks, modes):
+    sweep = through_a_window, fail_loads, tmp_path, modes if LONG else ["once"], True
+    seen = run_ranks(ranks, *sweep, timeout=1700)[0]
+    assert {"read_into", "StorageError", "CheckpointError"} <= seen.keys()

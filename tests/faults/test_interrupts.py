@@ -10,7 +10,7 @@ import shutil
 import signal
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ from tests.faults.job import LONG, UNTOUCHED, Job, from_all, outcome_of
 from tests.runtime.helpers import steps_in
 from tests.support.programs import until
 from tests.support.ranks import run_ranks
-from tests.support.staging import copying_late
+from tests.support.staging import copying_late, window_if
 
 HANG_SECONDS = 100  # well below `timeout`, so a rank that is left waiting counts too
 
@@ -66,7 +66,8 @@ class Case:
     @contextmanager
     def step(self):
         """The background is held, so the fence has to wait for the copy."""
-        with copying_late():
+        # In a window the call itself needs the background.
+        with nullcontext() if self.job.has_window else copying_late():
             self.patient.save(1)
             yield self.train
             self.train()
@@ -152,13 +153,18 @@ def check_outcome(outcome, interrupt):
         assert outcome is interrupt or interrupt in ignored, repr(outcome)
 
 
-def sweep(folder, calls, overlap, sample):
+def with_window_if(has_window, sweep, *arguments):
+    with window_if(has_window) as window:
+        return sweep(Job(hooks=True, width=40 if window else 24, **window), *arguments)
+
+
+def sweep(job, folder, calls, overlap, sample):
     """Return the points at which this rank was interrupted."""
     logging.basicConfig(filename=os.devnull)
     logging.raiseExceptions = False
     sys.unraisablehook = lambda report: ignored.append(report.exc_value)
     rendezvous._LINGER_SECONDS = 0.5
-    job, numbers, points = Job(hooks=True), itertools.count(), {}
+    numbers, points = itertools.count(), {}
     before = settings(job)
     for name, victim in itertools.product(calls, range(len(from_all(None)))):
         interrupter = Interrupter(KINDS, one_in(sample))
@@ -192,17 +198,22 @@ def sweep(folder, calls, overlap, sample):
 
 # With the share of points that the short form takes on one rank, as one in so many.
 CALLS = {"maybe_save": 30, "save": 20, "wait": 3, "close": 4, "load": 40}
-SCENES = [(call, overlap) for call in CALLS for overlap in (False, True)]
+SCENES = [(call, overlap, False) for call in CALLS for overlap in (False, True)]
 CALLS["step"] = 2
-SCENES.append(("step", True))
+SCENES.append(("step", True, False))
+SCENES += [("save", False, True), ("step", True, True), ("load", False, True)]
+SCENES += [("save", True, True), ("maybe_save", False, True)] if LONG else []
 
 
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize("ranks", [0, 2], ids=["1 rank", "2 ranks"])
-@pytest.mark.parametrize(("call", "overlap"), SCENES)
-def test_a_job_goes_on_after_an_interrupt_at_any_point(tmp_path, call, overlap, ranks):
-    sample = 1 if LONG else CALLS[call] * (8 if ranks else 1) + overlap
-    swept = run_ranks(ranks, sweep, tmp_path, [call], overlap, sample, timeout=7000)
+@pytest.mark.parametrize(("call", "overlap", "window"), SCENES)
+def test_a_job_goes_on_after_an_interrupt_at_any_point(
+    tmp_path, call, overlap, window, ranks
+):
+    sample = 1 if LONG else CALLS[call] * (8 if ranks else 1) * (1 + window) + overlap
+    arguments = window, sweep, tmp_path, [call], overlap, sample
+    swept = run_ranks(ranks, with_window_if, *arguments, timeout=7000)
     print(call, overlap, "points on each rank:", [len(each[call]) for each in swept])
     assert all(each[call] for each in swept)
 
@@ -215,11 +226,11 @@ def end_with_interrupt(job, path, call, point):
     sys.exit(85)
 
 
-def sweep_exits(folder, call, sample):
+def sweep_exits(job, folder, call, sample):
     """A child of ``multiprocessing`` runs the exit hook too, and is quick to fork."""
     logging.basicConfig(filename=os.devnull)
     faulthandler.cancel_dump_traceback_later()  # Its thread would not be in the child.
-    job, points = Job(hooks=True), []
+    points = []
     case = Case(job, folder / "start", overlap=True)
     with getattr(case, call)() as function:
         Interrupter((), points.append).call(function)
@@ -242,9 +253,14 @@ def sweep_exits(folder, call, sample):
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize("call", ["maybe_save", "save", "close", "load"])
-def test_a_job_exits_after_an_interrupt_at_any_point(tmp_path, call):
+@pytest.mark.parametrize(
+    ("call", "window"),
+    [(call, False) for call in ("maybe_save", "save", "close", "load")]
+    + [("save", True)],
+)
+def test_a_job_exits_after_an_interrupt_at_any_point(tmp_path, call, window):
     sample = 1 if LONG else CALLS[call] * 8
-    (count,) = run_ranks(0, sweep_exits, tmp_path, call, sample, timeout=7000)
+    arguments = window, sweep_exits, tmp_path, call, sample
+    (count,) = run_ranks(0, with_window_if, *arguments, timeout=7000)
     print(call, "points:", count)
     assert count

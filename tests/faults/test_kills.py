@@ -19,20 +19,26 @@ from tests.faults.job import LONG
 from tests.support.programs import supervised, torchrun, until
 
 KILLS = 24 if LONG else 6
-SEEDS = range(4 if LONG else 1)
-RESTARTS = 4 if LONG else 1
+SEEDS = range(2 if LONG else 1)
+RESTARTS = 2 if LONG else 1
 
 pytest_plugins = ["tests.support.programs"]
 pytestmark = pytest.mark.timeout(1800 if LONG else 300)
 
 
-@pytest.fixture(params=["disk", "minio"])
+# The short form has a window on disk only.
+PLACES = [("disk", True), ("minio", False)]
+PLACES += [("disk", False), ("minio", True)] if LONG else []
+
+
+@pytest.fixture(params=PLACES, ids=lambda p: p[0] + "-window" * p[1])
 def place(request, tmp_path):
-    """The strategy, the run's path and its storage options."""
-    if request.param == "disk":
-        return "fsdp2", str(tmp_path / "run"), None
+    """The strategy, the run's path and storage options, and if it has a window."""
+    store, has_window = request.param
+    if store == "disk":
+        return "fsdp2", str(tmp_path / "run"), None, has_window
     minio = request.getfixturevalue("minio")
-    return "ddp", minio.fresh_url(), minio.options
+    return "ddp", minio.fresh_url(), minio.options, has_window
 
 
 def run_to_end(processes):
@@ -75,7 +81,7 @@ def judge(trace, place, launch, kills):
             safe = step
     killed = [job for job in jobs if any(event[1] == "kill" for event in job)]
     assert len(killed) == kills
-    _, path, options = place
+    _, path, options, _ = place
     assert [c.step for c in list_checkpoints(path, storage_options=options)] == [steps]
     if options is None:
         assert len(os.listdir(path)) == 1, "the dead jobs' folders were not swept"
@@ -88,7 +94,7 @@ def judge(trace, place, launch, kills):
 def test_a_killed_job_resumes_exactly_from_its_last_commit(
     seed, place, launch, tmp_path
 ):
-    trace, (_, path, options) = tmp_path / "trace", place
+    trace, (_, path, options, _) = tmp_path / "trace", place
     run_to_end(launch(2, doomed.train, trace, *place, None))
     for number in range(KILLS):
         doom = doomed.fate(seed, number)

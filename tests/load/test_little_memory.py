@@ -17,7 +17,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from asyncckpt import AsyncCheckpointer, HostMemoryError, open_checkpoint
+from asyncckpt import (
+    AsyncCheckpointer,
+    HostMemoryError,
+    list_checkpoints,
+    open_checkpoint,
+)
 from asyncckpt.format import hashes
 from asyncckpt.staging import host_memory
 from asyncckpt.staging.buffers import pool
@@ -144,6 +149,35 @@ def test_new_tensors_that_ulimit_forbids_are_refused_and_nothing_changes(run):
     assert isinstance(error, HostMemoryError)
     assert "memory limit" in str(error)
     assert largest == 0
+
+
+def train_under(path, limit):
+    """Its 384 MiB of state leave the process 200 more. It steps once, or resumes."""
+    torch.manual_seed(0)
+    model = nn.Linear(8192, 4096, bias=False)  # one weight, larger than any window
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model.weight.grad = torch.empty_like(model.weight)
+
+    def step():
+        model.weight.grad.uniform_()
+        optimizer.step()
+        kept = (model.weight, *optimizer.state[model.weight].values())
+        return hashes.digest_all(t.detach().numpy().data for t in kept if t.ndim)
+
+    if not list_checkpoints(path):
+        step()
+    ulimit("-d", 200 + 256 * (not optimizer.state))
+    source = {"model": model, "optimizer": optimizer}
+    with AsyncCheckpointer(source, path, host_memory=limit) as checkpointer:
+        if not checkpointer.load():
+            checkpointer.save(1)
+        return step()
+
+
+@pytest.mark.parametrize("limit", [None, "32MiB"])
+def test_a_job_with_no_room_for_a_second_copy_resumes_exactly(tmp_path, limit):
+    went_on, resumed = (run_ranks(0, train_under, tmp_path, limit) for _ in range(2))
+    assert resumed == went_on
 
 
 def read_under(run):

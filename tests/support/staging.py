@@ -1,9 +1,11 @@
 """Stagers without a save around them, and a hold on those of real saves."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+from asyncckpt.format import hashes
+from asyncckpt.runtime import options
 from asyncckpt.save.memory import make_stager
 from asyncckpt.save.plan import Planner
 from asyncckpt.staging.stager import Stager
@@ -31,6 +33,20 @@ def files_of(stager):
             files[number] = bytes(data)
     stager.check()
     return [files[number] for number in sorted(files)]
+
+
+@contextmanager
+def tiny_window():
+    """Yield options under which a few KiB of state take many files and two reads."""
+    with (
+        mock.patch.object(options, "LEAST_HOST_MEMORY", 0),
+        mock.patch.object(hashes, "BLOCK_BYTES", 4096),
+    ):
+        yield {"host_memory": 16 << 10}
+
+
+def window_if(is_wanted):
+    return tiny_window() if is_wanted else nullcontext({})
 
 
 @contextmanager
