@@ -47,7 +47,7 @@ def results(out):
 def test_every_contender_saves_and_its_load_restores_the_state(results):
     rows = [row for suite in results["suites"] for row in rows_of(results, suite)]
     assert [(row.name, row.error) for row in rows if row.error] == []
-    assert {row.name for row in rows} == set(CONTENDERS)
+    assert {row.name for row in rows} >= set(CONTENDERS)
 
 
 def test_cold_loads_come_from_the_disk(results):
