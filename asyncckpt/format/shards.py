@@ -57,7 +57,11 @@ def pack(
     for tensor, region in sorted(parts, key=lambda part: -ITEMSIZE[part[0].dtype]):
         itemsize = ITEMSIZE[tensor.dtype]
         entry = _most_entry_bytes(tensor) if with_header else 0
-        start = region.start
+        start, need = region.start, entry + (region.stop - region.start) * itemsize
+        if entry < need <= room and len(batch) < _FILE_TENSORS:  # It goes in whole.
+            batch.append((tensor, region))
+            room -= need
+            continue
         while start < region.stop:
             if batch and (room - entry < itemsize or len(batch) == _FILE_TENSORS):
                 yield _shard(batch)

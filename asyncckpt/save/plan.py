@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -14,10 +17,12 @@ from asyncckpt.format import shards
 from asyncckpt.format.dtypes import ITEMSIZE
 from asyncckpt.format.manifest import COMPOSITES, PACKING, Stored
 from asyncckpt.format.pieces import EXACT_KINDS, Piece, State, TensorInfo
-from asyncckpt.format.regions import Region
+from asyncckpt.format.regions import Region, Shape
 from asyncckpt.format.rules import Group
 from asyncckpt.log import size_text
 from asyncckpt.save.shares import Shares, divide
+from asyncckpt.staging.buffers import Buffer, pool
+from asyncckpt.staging.copies import Batches, traits_of
 from asyncckpt.staging.plan import BufferPlan, Form
 from asyncckpt.staging.stager import Stager
 
@@ -32,9 +37,17 @@ class SavePlan(BufferPlan):
     """One rank's files. They depend only on the set of tensors, so it is reused."""
 
     shares: Shares
-    pieces: dict[str, list[Stored]] = field(default_factory=dict)
     tensor_bytes: int = 0
     requires: set[str] = field(default_factory=set)  # of a reader
+
+    @cached_property
+    def pieces(self) -> dict[str, list[Stored]]:
+        """Where each tensor lies. Only the writer asks, so this is not in the stall."""
+        found: dict[str, list[Stored]] = {}
+        for number, (shard, _) in enumerate(self.files):
+            for tensor, region, at in shard.parts:
+                found.setdefault(tensor.name, []).append(Stored(number, at, region))
+        return found
 
     def region_of(self, name: str) -> Region | None:
         """Return the part of a tensor that this rank writes, if any."""
@@ -81,11 +94,9 @@ def _plan_of(
 ) -> SavePlan:
     plan = SavePlan(shares=shares)
     by_name = {piece.tensor.name: piece for piece, _ in shares.parts}
-    for number, shard in enumerate(files):
+    for shard in files:
         plan.add_file(shard, by_name, forms)
         plan.tensor_bytes += shard.size - len(shard.header)
-        for tensor, region, at in shard.parts:
-            plan.pieces.setdefault(tensor.name, []).append(Stored(number, at, region))
     if any(piece.region.packing for piece in by_name.values()):
         plan.requires.add(PACKING)
     if any(piece.tensor.inner for piece in by_name.values()):
@@ -118,44 +129,78 @@ def _file_kind(piece: Piece) -> int:
     return 2 if piece.tensor.nbytes > _SMALL_BYTES else 3
 
 
+class _Key(NamedTuple):
+    """All that a plan depends on. It refers to no live tensor."""
+
+    rank: int
+    groups: list[Group]
+    pieces: list[Piece]
+    shapes: list[Shape]  # of the sources
+    strides: dict[int, Shape]  # of those that are not contiguous
+    devices: list[torch.device]
+
+    @classmethod
+    def of(cls, state: State, rank: int) -> _Key:
+        sources = state.sources
+        return cls(
+            rank,
+            state.groups,
+            state.pieces,
+            [source.shape for source in sources],
+            {n: s.stride() for n, s in enumerate(sources) if not s.is_contiguous()},
+            [source.device for source in sources],
+        )
+
+    def forms(self) -> list[Form]:
+        return [(shape, self.strides.get(n)) for n, shape in enumerate(self.shapes)]
+
+
 class Planner:
     """Keeps the last plans until the set of tensors changes."""
 
     def __init__(self) -> None:
-        self._key: object = None
-        self._plan: SavePlan | None = None
-        self._forms: list[Form] = []
-        self._devices: list[torch.device] = []
+        self._last: tuple[_Key, SavePlan] | None = None
         self._for_window: tuple[SavePlan, int, SavePlan] | None = None
 
     def plan(self, state: State, rank: int) -> SavePlan:
         """Return the plan for a buffer that holds the whole share."""
-        forms: list[Form] = [
-            (s.shape, None if s.is_contiguous() else s.stride()) for s in state.sources
-        ]
-        devices = [source.device for source in state.sources]
-        self._forms, self._devices = forms, devices
-        key = rank, state.groups, forms, state.pieces, devices
-        if self._plan is None or key != self._key:
-            self._plan, self._key = (
-                make_plan(state.pieces, forms, state.groups, rank),
-                key,
-            )
-        return self._plan
+        pool.stop_warming()  # whose thread may be planning
+        return self._plan(_Key.of(state, rank))
+
+    def ahead(self, expected: State, rank: int) -> Callable[[Buffer], None]:
+        """Return work for the thread that warms a buffer: to plan for ``expected``.
+
+        A save that finds other tensors makes its own plan, as after any change.
+        """
+        key, traits = _Key.of(expected, rank), traits_of(expected.sources)
+
+        def prepare(buffer: Buffer) -> None:
+            with suppress(Exception):  # The save will meet it again, and explain it.
+                plan = self._plan(key)
+                if plan.batches is None and plan.buffer_bytes <= buffer.nbytes:
+                    plan.batches = batches = Batches(plan, traits)
+                    batches.targets(buffer)
+
+        return prepare
 
     def for_window(self, slot_bytes: int, window: int) -> SavePlan:
         """Return the last plan's tensors in files that pass through a window."""
-        whole, known = self._plan, self._for_window
-        assert whole
+        assert self._last
+        (key, whole), known = self._last, self._for_window
         if known is None or known[0] is not whole or known[1] != slot_bytes:
             if whole.buffer_bytes > slot_bytes * _MOST_FILES:
                 raise _too_small(whole, window)
-            on_gpu = [device.type == "cuda" for device in self._devices]
-            plan = make_window_plan(whole.shares, self._forms, slot_bytes, on_gpu)
+            on_gpu = [device.type == "cuda" for device in key.devices]
+            plan = make_window_plan(whole.shares, key.forms(), slot_bytes, on_gpu)
             known = self._for_window = whole, slot_bytes, plan
         if (known[2].slot_bytes or 0) > window:
             raise _too_small(whole, window)
         return known[2]
+
+    def _plan(self, key: _Key) -> SavePlan:
+        if self._last is None or self._last[0] != key:
+            self._last = key, make_plan(key.pieces, key.forms(), key.groups, key.rank)
+        return self._last[1]
 
 
 def _too_small(whole: SavePlan, window: int) -> HostMemoryError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 import msgspec
@@ -13,7 +14,7 @@ from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format import hashes
 from asyncckpt.format.dtypes import ITEMSIZE, WIDEST
 from asyncckpt.format.pieces import Piece, TensorInfo, with_group
-from asyncckpt.format.regions import Region
+from asyncckpt.format.regions import Region, Shape
 from asyncckpt.format.rules import Group, Rule
 from asyncckpt.format.shards import replica_writers
 
@@ -112,18 +113,29 @@ def _share(piece: Piece, groups: Sequence[Group], positions: list[int]) -> Regio
     if tensor.rule is None or not prod(tensor.shape):
         return held
     size = len(groups[tensor.rule.group])
-    if tensor.rule.fits(tensor.shape, size):
-        share = tensor.rule.share(tensor.shape, positions[tensor.rule.group], size)
-        if not share.numel or (
-            share == held.between(share.start, share.stop)
-            and held.start <= share.start
-            and share.stop <= held.stop
-        ):
-            return share
+    position = positions[tensor.rule.group]
+    if share := _held_share(tensor.rule, tensor.shape, position, size, held):
+        return share
     raise UnsupportedStateError(
         f"{tensor.name} is not laid out as its strategy says: this rank holds {held} "
         f"under {tensor.rule}. asyncckpt cannot save this set-up."
     )
+
+
+@lru_cache(maxsize=4096)
+def _held_share(
+    rule: Rule, shape: Shape, position: int, size: int, held: Region
+) -> Region | None:
+    """Return what the rule gives this position to write, if that lies in ``held``."""
+    if not rule.fits(shape, size):
+        return None
+    share = rule.share(shape, position, size)
+    is_held = (
+        share == held.between(share.start, share.stop)
+        and held.start <= share.start
+        and share.stop <= held.stop
+    )
+    return share if is_held or not share.numel else None
 
 
 def _check_names(pieces: Sequence[Piece]) -> None:

@@ -154,11 +154,17 @@ class BufferPool:
         for buffer in idle:
             buffer.free()
 
-    def warm(self, nbytes: int, device: torch.device) -> None:
+    def warm(
+        self,
+        nbytes: int,
+        device: torch.device,
+        then: Callable[[Buffer], object] | None = None,
+    ) -> None:
         """Fault in and pin a buffer in the background, ahead of the first save.
 
         Both cost many times what the copy does. With too little memory it does
-        nothing, and the save will take what fits.
+        nothing, and the save will take what fits. ``then`` runs on that thread
+        afterwards, unless it is stopped first.
         """
         if (
             self._warming
@@ -177,7 +183,7 @@ class BufferPool:
             with suppress(HostMemoryError):
                 buffer, stop = buffer or self.allocate(nbytes), Flag()
                 task = Task(
-                    "asyncckpt-warm", partial(self._touch, buffer, device, stop)
+                    "asyncckpt-warm", partial(self._touch, buffer, device, stop, then)
                 )
                 self._warming = buffer.nbytes, task, stop
                 if not task.start():
@@ -198,7 +204,13 @@ class BufferPool:
         self._inherited.extend((*self._mappings, self._idle))
         self._lock, self._idle = Mutex(), []
 
-    def _touch(self, buffer: Buffer, device: torch.device, stop: Flag) -> None:
+    def _touch(
+        self,
+        buffer: Buffer,
+        device: torch.device,
+        stop: Flag,
+        then: Callable[[Buffer], object] | None,
+    ) -> None:
         import numpy
 
         from asyncckpt.staging import pinning
@@ -213,6 +225,8 @@ class BufferPool:
                     pinning.pin(buffer, device, stop=at - pinning.RANGE_BYTES)
             if device.type == "cuda":
                 pinning.pin(buffer, device)
+            if then and not stop.is_set():
+                then(buffer)
         finally:
             self.give_back(buffer)
 

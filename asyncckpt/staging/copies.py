@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from asyncckpt.staging.plan import BufferCopy, BufferPlan
 
 # A GPU copies less than this as quickly as it takes its checksum.
 _LEAST_GPU_OVERLAP_BYTES = 64 << 10
+_dense_strides = lru_cache(maxsize=4096)(strides_of)
 
 
 @dataclass(eq=False)
@@ -61,46 +64,84 @@ class Batch:
             for copy in self.copies:
                 base = typed[copy.dtype]
                 at = base.storage_offset() + (copy.to + shift) // ITEMSIZE[copy.dtype]
-                targets.append(base.as_strided(copy.size, strides_of(copy.size), at))
+                targets.append(
+                    base.as_strided(copy.size, _dense_strides(copy.size), at)
+                )
         return targets
+
+
+class Traits(NamedTuple):
+    """What decides a batch: each source's device, and those whose copy cannot wait."""
+
+    devices: list[torch.device]
+    unreadable: set[int]  # The bytes at its address are not its values.
+    strided: set[int]
+
+
+def traits_of(sources: list[Tensor]) -> Traits:
+    return Traits(
+        [source.device for source in sources],
+        {
+            number
+            for number, source in enumerate(sources)
+            if source.is_cpu
+            and (not source.data_ptr() or source.is_conj() or source.is_neg())
+        },
+        {number for number, source in enumerate(sources) if not source.is_contiguous()},
+    )
 
 
 class Batches:
     """A plan's batches, in the order of its files. It is reused with the plan."""
 
-    def __init__(self, plan: BufferPlan, sources: list[Tensor]) -> None:
+    def __init__(self, plan: BufferPlan, traits: Traits) -> None:
+        self.traits = traits
+        self.is_confirmed = False  # by a save, since it may be made ahead of one
         self.of_file: list[list[Batch]] = []
         for file, copies in enumerate(plan.copies):
             found: dict[tuple[torch.device, bool], Batch] = {}
             for copy in copies:
-                source = sources[copy.source]
-                key = source.device, copy.fenced and _can_wait(plan, copy, source)
-                if key not in found:
-                    found[key] = Batch(file, *key)
-                found[key].copies.append(copy)
+                is_deferred = copy.fenced and _can_wait(plan, copy, traits)
+                key = traits.devices[copy.source], is_deferred
+                if (batch := found.get(key)) is None:
+                    batch = found[key] = Batch(file, *key)
+                batch.copies.append(copy)
             self.of_file.append(list(found.values()))
         self.all = [batch for batches in self.of_file for batch in batches]
         self.sampled = [b for b in self.all if b.is_deferred and not b.is_on_gpu]
         extents = [(c.to, c.to + c.nbytes) for b in self.sampled for c in b.copies]
         self.sampler = changes.Sampler(plan, extents) if extents else None
+        self._targets = WeakKeyDictionary[Buffer, dict[Batch, list[Tensor]]]()
+
+    def targets(self, buffer: Buffer) -> dict[Batch, list[Tensor]]:
+        """Return each batch's host side, in a buffer that holds all the files."""
+        if buffer not in self._targets:
+            self._targets[buffer] = {b: b.targets(buffer) for b in self.all}
+        return self._targets[buffer]
 
 
 def batches_of(plan: BufferPlan, sources: list[Tensor]) -> Batches:
-    if not isinstance(plan.batches, Batches):
-        plan.batches = Batches(plan, sources)
-    return plan.batches
+    batches = plan.batches
+    if not isinstance(batches, Batches):
+        batches = Batches(plan, traits_of(sources))
+    elif batches.sampler and not batches.is_confirmed:
+        traits = traits_of(sources)
+        batches = batches if traits == batches.traits else Batches(plan, traits)
+    batches.is_confirmed, plan.batches = True, batches
+    return batches
 
 
-def _can_wait(plan: BufferPlan, copy: BufferCopy, source: Tensor) -> bool:
+def _can_wait(plan: BufferPlan, copy: BufferCopy, traits: Traits) -> bool:
     """Whether a copy can be put off, and then checked against the state at the call.
 
     In a window even a small one must, or its whole file would hold up the call.
     """
-    is_windowed = plan.slot_bytes is not None
-    if source.device.type == "cuda":
+    is_windowed, kind = plan.slot_bytes is not None, traits.devices[copy.source].type
+    if kind == "cuda":
         return is_windowed or copy.nbytes >= _LEAST_GPU_OVERLAP_BYTES
     # A sample reads the bytes at the source's address, which must be its values.
-    if not (source.is_cpu and source.data_ptr()) or source.is_conj() or source.is_neg():
+    if kind != "cpu" or copy.source in traits.unreadable:
         return False
-    is_dense = source.is_contiguous() if copy.strides is None else copy.strides == (1,)
+    is_whole = copy.strides is None
+    is_dense = copy.source not in traits.strided if is_whole else copy.strides == (1,)
     return is_dense and (is_windowed or copy.nbytes >= changes.LINE_BYTES)

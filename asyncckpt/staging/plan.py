@@ -51,17 +51,32 @@ class BufferPlan:
         base, copies = self.buffer_bytes, list[BufferCopy]()
         for tensor, region, at in shard.parts:
             piece = pieces[tensor.name]
-            for copy in _copies(piece, forms[piece.source], region, base + at):
+            form = forms[piece.source]
+            if copy := _whole_source(piece, form, region, base + at):
+                copies.append(copy)
+                continue
+            for copy in _copies(piece, form, region, base + at):
                 _append(copies, copy)
         self.copies.append([_without_view(copy, forms[copy.source]) for copy in copies])
         self.files.append((shard, base))
         self.buffer_bytes += shards.page_ceiling(shard.size)
 
 
+def _whole_source(
+    piece: Piece, form: Form, region: Region, to: int
+) -> BufferCopy | None:
+    """The common case, made quick: ``region`` is all of a contiguous source."""
+    shape, strides = form
+    if strides is None and region == piece.region and region.numel == prod(shape):
+        dtype = carrier(piece.tensor.dtype)
+        return BufferCopy(piece.source, tuple(shape), None, 0, to, dtype, piece.fenced)
+    return None
+
+
 def _copies(piece: Piece, form: Form, region: Region, to: int) -> Iterator[BufferCopy]:
     tensor, strides = piece.tensor, form[1]
     itemsize, dtype = ITEMSIZE[tensor.dtype], carrier(tensor.dtype)
-    if strides is None and region == piece.region:  # the common case, made quick
+    if strides is None and region == piece.region:
         size = (region.numel,)
         yield BufferCopy(piece.source, size, (1,), piece.at, to, dtype, piece.fenced)
         return
@@ -93,7 +108,6 @@ def _append(copies: list[BufferCopy], copy: BufferCopy) -> None:
 
 def _without_view(copy: BufferCopy, form: Form) -> BufferCopy:
     """Copy a whole source without a view, which costs more than a small copy does."""
-    shape = tuple(form[0])
-    if prod(copy.size) == prod(shape):
-        return replace(copy, size=shape, strides=None)
+    if copy.strides is not None and prod(copy.size) == prod(form[0]):
+        return replace(copy, size=tuple(form[0]), strides=None)
     return copy

@@ -53,7 +53,7 @@ class WholeShare(Stager):
             buffer.views = None
             for shard, start in plan.files:
                 buffer.bytes[start : start + len(shard.header)] = shard.header
-            buffer.views = plan, {b: b.targets(buffer) for b in self._batches.all}
+            buffer.views = plan, self._batches.targets(buffer)
         self._targets = buffer.views[1]
         # GPUs first, so that their copies run while the CPU makes its own.
         on_gpu = [batch for batch in self._batches.all if batch.is_on_gpu]

@@ -38,7 +38,6 @@ from asyncckpt.strategies.layout import (
     lazy_error,
 )
 from asyncckpt.strategies.optimizers import (
-    Family,
     OptimizerView,
     SavedGroup,
     SavedOptimizer,
@@ -63,9 +62,6 @@ def capture(
             "would lose the gradients so far. Save under "
             "`if accelerator.sync_gradients:`."
         )
-    # The replay of a CUDA graph calls no hook, so no fence could hold that step back.
-    groups = (g for view in job.optimizers for g in view.inner.param_groups)
-    overlap = overlap and not any(group.get("capturable") for group in groups)
     job.launch.is_over = True
     random = rng.capture(job.device)
     # A state_dict may draw random numbers, and a save must not change the run.
@@ -81,11 +77,29 @@ def capture(
         return _Capture(job, overlap, per_rank_names).run(random, extras)
 
 
+def expected_state(
+    job: Job, *, overlap: bool = False, per_rank_names: Container[str] = ()
+) -> State | None:
+    """Foresee the tensors that `capture` will list once the optimizers have stepped.
+
+    It calls no ``state_dict``, so it lacks the tensors that only those return. Weights
+    stand in for moments that do not exist yet, so it serves only for planning.
+    """
+    if job.layout.lazy or not all(view.family for view in job.optimizers):
+        return None
+    return _Capture(job, overlap, per_rank_names).foresee()
+
+
 class _Capture:
     def __init__(self, job: Job, overlap: bool, per_rank_names: Container[str]) -> None:
+        # The replay of a CUDA graph calls no hook, so no fence could hold it back.
+        groups = (g for view in job.optimizers for g in view.inner.param_groups)
+        overlap = overlap and not any(group.get("capturable") for group in groups)
         self._job, self._overlap, self._per_rank_names = job, overlap, per_rank_names
         self._state = State(job.strategy, job.tensor_parallel, job.layout.groups)
         self._numbers: dict[int, int] = {}
+        holders = (h for view in job.optimizers if overlap for h in view.holders)
+        self._stepped = {id(param) for h in holders for param, _ in h.members}
         self._exports = describe_job(job)
         self._parts: dict[str, list[tuple[Packed, str]]] = defaultdict(list)
         self._taken: dict[str, set[str]] = defaultdict(set)
@@ -93,14 +107,11 @@ class _Capture:
     def run(self, random: dict[str, Any], extras: list[Extras]) -> State:
         job, state = self._job, self._state
         self._values(job.rng_name, Component("rng"), lambda: random)
-        stepped = self._stepped() if self._overlap else set()
         for model, found in zip(job.models, extras, strict=True):
-            # No fence guards a model that no optimizer steps, such as an average.
-            fenced = any(id(param) in stepped for param in model.weights)
-            self._model(model, found, fenced)
+            self._weights(model)
+            self._model_values(model, found)
         for view in job.optimizers:
-            for param in () if view.part else job.foreign[view.name]:
-                self._add(param, "weight")
+            self._foreign_weights(view)
             self._optimizer(view)
         for member in job.objects:
             self._object(member)
@@ -117,7 +128,18 @@ class _Capture:
         state.has_parts |= any(is_container(member.obj) for member in job.objects)
         return state
 
-    def _model(self, model: ModelView, extras: Extras, fenced: bool) -> None:
+    def foresee(self) -> State | None:
+        for model in self._job.models:
+            self._weights(model)
+        for view in self._job.optimizers:
+            self._foreign_weights(view)
+            if not self._elementwise(view, moments.foresee_state(view)):
+                return None
+        return self._state
+
+    def _weights(self, model: ModelView) -> None:
+        # No fence guards a model that no optimizer steps, such as an average.
+        fenced = self._overlap and not self._stepped.isdisjoint(map(id, model.weights))
         wrapped = {p for p in model.wrapped if not isinstance(p.live, DTensor)}
         layout = self._job.layout
         has_peers = len(layout.ranks) > 1
@@ -139,6 +161,12 @@ class _Capture:
             self._add(param, "weight", fenced and not (param.volatile or param.inner))
         for param in model.buffers:
             self._add(param, "buffer")
+
+    def _foreign_weights(self, view: OptimizerView) -> None:
+        for param in () if view.part else self._job.foreign[view.name]:
+            self._add(param, "weight")
+
+    def _model_values(self, model: ModelView, extras: Extras) -> None:
         for custom in (*extras.skipped, *model.blocked):
             if custom.edits_state:
                 warn_of_skipped_code(f"A sharded {type(custom.module).__name__}")
@@ -188,10 +216,6 @@ class _Capture:
         export = self._exports.get(name, {})
         self._state.components.setdefault(name, replace(component, export=export))
         self._parts[name].append((packed, component.type))
-
-    def _stepped(self) -> set[int]:
-        holders = (h for view in self._job.optimizers for h in view.holders)
-        return {id(param) for holder in holders for param, _ in holder.members}
 
     def _add(
         self, param: Param, kind: Kind, fenced: bool = False, private: bool = False
@@ -247,7 +271,8 @@ class _Capture:
             )
         ]
         added = additions(view, state_dict) if family else None
-        if family and added is not None and self._elementwise(view, family):
+        live = None if added is None else moments.read_state(view)
+        if family and self._elementwise(view, live):
             saved = SavedOptimizer(family.name, groups)
             saved.added = packer.node(added or None, "added")
         else:
@@ -265,10 +290,10 @@ class _Capture:
         component = Component("optimizer", type_name(view.inner))
         self._finish(name, component, packer, packer.finish(saved, launch), is_private)
 
-    def _elementwise(self, view: OptimizerView, family: Family) -> bool:
+    def _elementwise(self, view: OptimizerView, live: moments.LiveState | None) -> bool:
         """Add the optimizer's state as pieces, if all of it is what its class keeps."""
-        state, live = self._state, moments.read_state(view, family)
-        if live is None:
+        state, family = self._state, view.family
+        if live is None or family is None:
             return False
         outline = moments.Outline(
             view.name,

@@ -20,8 +20,6 @@ from asyncckpt.state.models import ModelView, place, view_model
 from asyncckpt.state.sources import Member, Source
 from asyncckpt.strategies.layout import Layout, OptimizerParam, Param
 from asyncckpt.strategies.optimizers import (
-    OPTIONAL_MOMENTS,
-    Family,
     OptimizerView,
     slots_of,
 )
@@ -264,7 +262,8 @@ def expected_bytes(job: Job) -> int:
     for view in job.optimizers:
         for slot, holder in zip(view.slots, view.holders, strict=True):
             if view.family:
-                count = _moments(view.family, view.inner.param_groups[slot.group])
+                group = view.inner.param_groups[slot.group]
+                count = len(view.family.moments_for(group))
                 trained = [p for p, _ in holder.members if p.live.requires_grad]
                 copies += [(param, count) for param in trained]
                 total += len(trained) * _HEADER_BYTES  # for its step count
@@ -297,7 +296,7 @@ def _held_bytes(held: Held, layout: Layout) -> int:
         for group in optimizer.param_groups if family else ():
             assert family
             for param in (param for param in group["params"] if param.requires_grad):
-                counts[param] = counts.get(param, 0) + _moments(family, group)
+                counts[param] = counts.get(param, 0) + len(family.moments_for(group))
     total = 0
     for param, count in counts.items():
         if id(param) not in layout.params and not is_lazy(param):
@@ -307,11 +306,3 @@ def _held_bytes(held: Held, layout: Layout) -> int:
                 strategies.local_bytes(param) // sharers + 2 * _HEADER_BYTES
             )
     return total
-
-
-def _moments(family: Family, options: dict[str, Any]) -> int:
-    count = sum(
-        k not in OPTIONAL_MOMENTS or bool(options.get(OPTIONAL_MOMENTS[k]))
-        for k in family.moments
-    )
-    return 1 if family.name == "Lion" else count

@@ -7,6 +7,7 @@ their pieces anew only if their outline has changed.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -55,8 +56,10 @@ class StatePieces:
     names: list[str] = field(default_factory=list)  # for each entry; empty for padding
 
 
-def read_state(view: OptimizerView, family: Family) -> LiveState | None:
+def read_state(view: OptimizerView) -> LiveState | None:
     """Return the optimizer's state, if all of it is what its class keeps."""
+    if (family := view.family) is None:
+        return None
     entries, values, memory = [], [], []
     moments, counters, strided = family.moments, family.counters, torch.strided
     for number, slot in enumerate(view.slots):
@@ -80,6 +83,28 @@ def read_state(view: OptimizerView, family: Family) -> LiveState | None:
             values.append(value)
             memory.append(data)
     return LiveState(entries, values, memory)
+
+
+def foresee_state(view: OptimizerView) -> LiveState | None:
+    """`read_state`, or before the first step, stand-ins for what that will create."""
+    live, family = read_state(view), view.family
+    if live is None or live.entries or family is None:
+        return live
+    count_type = torch.int64 if family.integer_counters else torch.float32
+    count_on = cache(lambda device: torch.empty((), dtype=count_type, device=device))
+    for number, (slot, holder) in enumerate(zip(view.slots, view.holders, strict=True)):
+        weights = [param for param, _ in holder.members if param.live.requires_grad]
+        if not any(param.region.numel or not param.scattered for param in weights):
+            continue
+        group, like = view.inner.param_groups[slot.group], strategies.local_of(slot.key)
+        count = count_on(like.device if family.counts_on_device(group) else "cpu")
+        state = dict.fromkeys(family.counters, count)
+        state |= dict.fromkeys(family.moments_for(group), like)
+        for key, data in state.items():
+            live.entries.append((number, key, data.dtype))
+            live.values.append(data)
+            live.memory.append(data)
+    return live
 
 
 def weights_of(view: OptimizerView) -> list[tuple[int, int, tuple[Any, ...]]]:

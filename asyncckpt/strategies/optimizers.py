@@ -22,6 +22,17 @@ class Family(NamedTuple):
     counters: tuple[str, ...] = ("step",)
     integer_counters: bool = False  # not tensors
 
+    def moments_for(self, group: dict[str, Any]) -> list[str]:
+        """Return the moments that it keeps under a group's options."""
+        options = OPTIONAL_MOMENTS
+        kept = [k for k in self.moments if k not in options or group.get(options[k])]
+        return kept[:1] if self.name == "Lion" else kept
+
+    def counts_on_device(self, group: dict[str, Any]) -> bool:
+        """Whether a counter lies on its weight's device, and not on the host."""
+        is_asked = group.get("fused") or group.get("capturable")
+        return bool(is_asked or self.name == "ASGD")
+
 
 ADAM = Family("Adam", ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
 # By exact class, since a subclass may keep anything.

@@ -86,10 +86,10 @@ def test_a_save_after_a_load_through_the_same_buffer_is_sound(tmp_path):
 def test_warming_starts_afresh_when_the_job_turns_out_larger(monkeypatch):
     entered, run = threading.Event(), pool._touch
 
-    def held(buffer, device, stop):
+    def held(buffer, device, stop, then):
         while not (stop.is_set() or entered.is_set()):
             entered.wait(0.01)
-        run(buffer, device, stop)
+        run(buffer, device, stop, then)
 
     monkeypatch.setattr(pool, "_touch", held)
     pool.warm(MIB, CPU)

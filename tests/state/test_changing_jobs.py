@@ -10,9 +10,11 @@ from torch import nn
 
 from asyncckpt.data import Positions
 from asyncckpt.save.plan import Planner
-from asyncckpt.state.capture import capture
+from asyncckpt.staging.buffers import pool
+from asyncckpt.state.capture import capture, expected_state
 from asyncckpt.state.job import Job
 from asyncckpt.state.sources import Source
+from tests.support.staging import files_of, staged
 
 OPTIMIZERS = (
     torch.optim.AdamW,
@@ -27,6 +29,7 @@ class Changing:
 
     def __init__(self, seed):
         self.random = random.Random(seed)
+        torch.manual_seed(seed)
         self.model = nn.ModuleDict({f"l{n}": nn.Linear(4, 4) for n in range(3)})
         self.objects = {"model": self.model}
         self.replace_optimizer()
@@ -143,11 +146,20 @@ class Changing:
 
 def observe(source, planner, overlap):
     state = capture(Job(source, Positions(), 0, [0]), overlap=overlap)
-    plan = planner.plan(state, 0)
     # A count that is an integer, or what a hook adds, is a new tensor each time.
     memory = [t.tolist() if t.numel() < 3 else t.data_ptr() for t in state.sources]
     watched = [(name, id(tensor)) for name, tensor in state.watched]
-    return state.pieces, memory, watched, state.duplicates, plan
+    stager = staged(state, planner=planner)
+    files = files_of(stager)
+    stager.release()
+    return state.pieces, memory, watched, stager.plan.copies, files
+
+
+def plan_ahead(source, planner, overlap):
+    if state := expected_state(Job(source, Positions(), 0, [0]), overlap=overlap):
+        buffer = pool.acquire(1 << 20)
+        planner.ahead(state, 0)(buffer)
+        pool.give_back(buffer)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -156,14 +168,17 @@ def test_a_later_save_sees_the_job_as_a_first_one_would(seed):
     source, planner = Source(job.objects), Planner()
     for _ in range(25):
         overlap = job.random.random() < 0.8
-        fresh = observe(Source(job.objects), Planner(), overlap)
-        assert observe(source, planner, overlap) == fresh
+        if job.random.random() < 0.3:
+            plan_ahead(source, planner, overlap)
         job.change()
+        later = observe(source, planner, overlap)
+        assert later == observe(Source(job.objects), Planner(), overlap)
 
 
 def test_nothing_that_is_kept_holds_a_tensor():
     job = Changing(0)
     source, planner = Source(job.objects), Planner()
+    plan_ahead(source, planner, overlap=True)
     observe(source, planner, overlap=True)
     states = job.optimizer.state.values()
     tensors = [*job.model.parameters(), *(t for s in states for t in s.values())]

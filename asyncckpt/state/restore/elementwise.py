@@ -191,7 +191,7 @@ def _counter(
     if not value.is_floating_point():
         value = value.float()
     group = slot.owner.param_groups[slot.group]
-    on_device = group.get("fused") or group.get("capturable") or family.name == "ASGD"
+    on_device = family.counts_on_device(group)
     return value.to(strategies.local_of(slot.key).device) if on_device else value
 
 
