@@ -64,6 +64,8 @@ class AsyncCheckpointer:
         timeout: Seconds that storage or another rank may go without progress.
         arrival_timeout: Seconds for every rank to make the same call. By default 80%
             of the process group's timeout.
+        max_outage: Train on through a store that is down, and raise only once nothing
+            has committed for this long. ``load`` waits as long for it.
         run_hooks: Run the accelerator's ``save_state`` and ``load_state`` pre-hooks.
         on_commit: Called with each new ``Checkpoint``, on rank 0, in the background.
     """
@@ -84,12 +86,15 @@ class AsyncCheckpointer:
         host_memory: int | str | None = None,
         timeout: float = 300.0,
         arrival_timeout: float | None = None,
+        max_outage: timedelta | float | None = None,
         run_hooks: bool = False,
         on_commit: Callable[[Checkpoint], object] | None = None,
     ) -> None:
         self._source = Source(source)
         if arrival_timeout is not None:
             arrival_timeout = seconds_of(arrival_timeout, "arrival_timeout")
+        if max_outage is not None:
+            max_outage = seconds_of(max_outage, "max_outage")
         self._options = Options(
             storage_options,
             process_group,
@@ -99,6 +104,7 @@ class AsyncCheckpointer:
                 flag_of(run_hooks, "run_hooks"),
                 on_commit,
                 host_memory_of(host_memory),
+                max_outage=max_outage,
             ),
             interval_of(every),
             signals_of(preemption_signals),
@@ -124,8 +130,11 @@ class AsyncCheckpointer:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The figures of the latest commit or load, for ``accelerator.log``."""
-        return dict(self._run.saves.metrics)
+        """The figures of the latest commit or load, for ``accelerator.log``.
+
+        The share of time lost and the newest checkpoint's age are as of now.
+        """
+        return self._run.metrics
 
     @property
     def preempted(self) -> bool:
@@ -151,7 +160,7 @@ class AsyncCheckpointer:
         A save that is due by time or share is put off while another is in flight.
         """
         run, source, options = self._run, self._source, self._options
-        if options.every is None and not options.signals:
+        if options.every is None and not options.needs_trigger:
             raise UsageError(
                 "maybe_save would never save. Give the checkpointer every= or "
                 "preemption_signals=, or call save."
@@ -201,7 +210,7 @@ class AsyncCheckpointer:
 
         It raises any error that nobody has seen yet. One rank alone may call it.
         """
-        self._run.join()
+        self._run.join("wait()")
         self._run.raise_failures()
 
     def close(self) -> None:

@@ -44,6 +44,14 @@ class CommitUnknownError(StorageError):
     """The save may or may not have committed. Nothing was deleted."""
 
 
+class OutageError(StorageError):
+    """The store is down, and ``max_outage`` has not run out. The name is not public."""
+
+
+class OutageAtCommitError(OutageError, CommitUnknownError):
+    """The same, with the manifest on its way."""
+
+
 class RankError(CheckpointError, RuntimeError):
     """Ranks were absent, fell silent or made different calls."""
 

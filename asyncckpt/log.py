@@ -32,6 +32,26 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
+class Pace:
+    """Spaces out a repeated warning: each gap is twice the last, up to ten minutes."""
+
+    def __init__(self, first_at: float, gap: float) -> None:
+        self._next_at, self._gap = first_at, gap
+
+    def is_due(self, now: float) -> bool:
+        if now < self._next_at:
+            return False
+        self._next_at, self._gap = now + self._gap, min(2 * self._gap, 600.0)
+        return True
+
+
+def duration_text(seconds: float) -> str:
+    """Write a time the way people read it, as in ``12 min``."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def size_text(nbytes: float) -> str:
     """Write a byte count the way people read it, as in ``1.39 GiB``."""
     for unit in ("B", "KiB", "MiB", "GiB"):

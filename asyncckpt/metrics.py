@@ -29,12 +29,19 @@ def of_load(step: int, nbytes: int, seconds: float) -> Metrics:
     }
 
 
-def log_save(metrics: Metrics, path: str) -> None:
+def of_run(share_lost: float, age: float | None) -> Metrics:
+    figures = {"checkpoint/time_lost_share": share_lost}
+    return figures if age is None else figures | {"checkpoint/age_seconds": age}
+
+
+def log_save(metrics: Metrics, path: str, copied: int) -> None:
+    """``copied`` is the bytes that the store took from an earlier checkpoint."""
     waited = metrics["checkpoint/wait_seconds"]
     logger.info(
-        "Saved step %d: %s, stalled %s%s, durable in %s (%s/s), at %s",
+        "Saved step %d: %s%s, stalled %s%s, durable in %s (%s/s), at %s",
         metrics["checkpoint/step"],
         size_text(metrics["checkpoint/bytes"]),
+        f" ({size_text(copied)} unchanged and not sent)" if copied else "",
         _time_text(metrics["checkpoint/stall_seconds"]),
         f" ({_time_text(waited)} of it for the save before)" if waited else "",
         _time_text(metrics["checkpoint/durable_seconds"]),

@@ -43,7 +43,9 @@ def compare(calls: list[Call]) -> Verdict:
     if len(by_text) == 1 and not out_of_step:
         return Verdict()
     what = format_truncated(
-        (f"{_ranks(ranks)} called {text}" for text, ranks in by_text.items()), 4, "; "
+        (f"{ranks_text(ranks)} called {text}" for text, ranks in by_text.items()),
+        4,
+        "; ",
     )
     when = ", at different points in training" if len(by_text) == 1 else ""
     latest = max(moments)
@@ -55,23 +57,23 @@ def compare(calls: list[Call]) -> Verdict:
 
 
 def still_waiting(call: Call, absent: list[int], seconds: float) -> str:
-    return f"{call.text} has waited {seconds:.0f} s for {_ranks(absent)}. {_EVERY_RANK}"
+    ranks = ranks_text(absent)
+    return f"{call.text} has waited {seconds:.0f} s for {ranks}. {_EVERY_RANK}"
 
 
 def never_came(call: Call, absent: list[int], seconds: float) -> Verdict:
-    message = (
-        f"{call.text} gave up after {seconds:.0f} s on {_ranks(absent)}. {_EVERY_RANK}"
-    )
+    ranks = ranks_text(absent)
+    message = f"{call.text} gave up after {seconds:.0f} s on {ranks}. {_EVERY_RANK}"
     return Verdict(error=(RankError.__name__, message))
 
 
 def fell_silent(call: Call, silent: list[int], seconds: float) -> Verdict:
     message = (
-        f"{call.text} heard no more from {_ranks(silent)}, which may have died or "
+        f"{call.text} heard no more from {ranks_text(silent)}, which may have died or "
         f"frozen. See the log there; the timeout is {seconds:g} s."
     )
     return Verdict(error=(RankError.__name__, message))
 
 
-def _ranks(ranks: list[int]) -> str:
+def ranks_text(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {format_truncated(ranks)}"

@@ -31,6 +31,7 @@ _WARN_SECONDS = 30.0
 _CATCH_UP_SECONDS = 5.0
 _LINGER_SECONDS = 5.0
 _BEAT_SECONDS = 2.0
+_MOST_RANKS_LISTED = 64
 _POLLS_A_SECOND = 4000  # of all ranks together
 
 
@@ -64,13 +65,26 @@ class Rendezvous:
         self._invitation = invitation_key(channel)
         self._keys: RoundKeys | None = None  # None for a single rank
         self._present = peers.size
-        self.has_failed = False  # whether an error verdict has reached every rank
+        self._error: tuple[str, str] | None = None  # of the verdict that stands
+        self._is_blocked = False
+        # Whether this rank is waiting for ranks to submit, or else only for rank 0.
+        self._awaits_all: bool | None = None
         self.payloads = [call.payload]  # on rank 0, those of all calls once they arrive
         self._if_interrupted = always(self._abandon)
 
     @property
     def rank(self) -> int:
         return self._peers.rank
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an error verdict has reached every rank."""
+        return self._error is not None
+
+    @property
+    def shared_error(self) -> CheckpointError | None:
+        """That verdict. A rank that failed at the same time has raised its own."""
+        return rebuild_error(*self._error) if self._error else None
 
     def __enter__(self) -> Rendezvous:
         self._if_interrupted.__enter__()
@@ -109,10 +123,11 @@ class Rendezvous:
         keys.submit(payload)
         if self.rank:
             return []
-        for _ in self._until_silence(keys):
-            self.check()
-            if payloads := keys.all_payloads(schema):
-                return payloads
+        with self._awaiting(all_ranks=True):
+            for _ in self._until_silence(keys):
+                self.check()
+                if payloads := keys.all_payloads(schema):
+                    return payloads
         self._give_up(keys, self._absent())
         raise AssertionError("only rank 0 can give a verdict that is no error")
 
@@ -156,7 +171,7 @@ class Rendezvous:
         refusal = Verdict(error=(name, f"On rank {self.rank}: {message}"))
         with suppress(RankError):  # with the store gone, nobody is left to tell
             while self._keys and not self.has_failed:
-                self.has_failed = bool(self._keys.give(refusal).error)
+                self._error = self._keys.give(refusal).error
                 self._keys.round += not self.has_failed
 
     @contextmanager
@@ -182,6 +197,36 @@ class Rendezvous:
             heartbeat.start()
             yield
 
+    # Another thread may call the next three, until the ``with`` ends.
+
+    def awaited_ranks(self) -> list[int]:
+        """The ranks that this one is waiting for now, as far as it can tell."""
+        if (awaits_all := self._awaits_all) is None:
+            return []
+        # The list of absent ranks is long to fetch.
+        is_cheap = self.rank == 0 or self._peers.size <= _MOST_RANKS_LISTED
+        return self._absent() if awaits_all and is_cheap else [0]
+
+    def report_blocked(self, is_blocked: bool) -> None:
+        """Tell the other ranks whether this one's training is waiting for the call."""
+        if (keys := self._keys) and is_blocked != self._is_blocked:
+            self._is_blocked = is_blocked
+            keys.count_blocked(1 if is_blocked else -1)
+
+    def is_needed_soon(self) -> bool:
+        """Whether some rank is blocked, or has failed and only waits for the end."""
+        if not (keys := self._keys):
+            return False
+        return keys.is_any_blocked() or bool((v := keys.verdict()) and v.error)
+
+    @contextmanager
+    def _awaiting(self, *, all_ranks: bool) -> Iterator[None]:
+        self._awaits_all = all_ranks
+        try:
+            yield
+        finally:
+            self._awaits_all = None
+
     def _keys_for(self, token: str) -> RoundKeys:
         return RoundKeys(self._peers.client, self.rank, self._peers.size, token)
 
@@ -200,7 +245,8 @@ class Rendezvous:
                     keys = self._keys = self._keys_for(secrets.token_hex(8))
                     keys.submit(call)
                     self._peers.client.put(self._invitation, keys.token.encode())
-                verdict = self._await_arrivals(call, seconds)
+                with self._awaiting(all_ranks=True):
+                    verdict = self._await_arrivals(call, seconds)
         except BaseException as error:
             # Ctrl-C must not then wait for the absent ranks to leave.
             self.fail(error)
@@ -252,7 +298,8 @@ class Rendezvous:
 
     def _absent(self) -> list[int]:
         """Return the ranks that have not submitted, or else rank 0."""
-        return (self._keys.absent() if self._keys else []) or [0]
+        keys = self._keys
+        return (keys.absent() if keys else []) or [0]
 
     def _until_silence(self, keys: RoundKeys) -> Iterator[float]:
         """Yields for as long as some rank shows signs of life."""
@@ -272,9 +319,10 @@ class Rendezvous:
                     return
 
     def _receive(self, keys: RoundKeys, schema: Any, *, blames_absent: bool) -> Any:
-        for _ in self._until_silence(keys):
-            if verdict := keys.verdict():
-                return msgspec.convert(self._conclude(verdict), schema)
+        with self._awaiting(all_ranks=blames_absent):
+            for _ in self._until_silence(keys):
+                if verdict := keys.verdict():
+                    return msgspec.convert(self._conclude(verdict), schema)
         silent = self._absent() if blames_absent else [0]
         return msgspec.convert(self._give_up(keys, silent), schema)
 
@@ -284,7 +332,7 @@ class Rendezvous:
 
     def _conclude(self, verdict: Verdict) -> Any:
         if verdict.error:
-            self.has_failed = True
+            self._error = verdict.error
             raise rebuild_error(*verdict.error)
         assert self._keys
         self._keys.round += 1

@@ -143,6 +143,12 @@ class RoundKeys:
     def beat(self) -> None:
         self._client.count(f"{self.token}/beat", 1)
 
+    def count_blocked(self, change: int) -> None:
+        self._client.count(f"{self.token}/blocked", change)
+
+    def is_any_blocked(self) -> bool:
+        return int(self._client.peek(f"{self.token}/blocked") or 0) > 0
+
     def pulse(self) -> object:
         """A value that changes whenever any rank shows a sign of life."""
         keys = f"{self.token}/beat", self._key("count")
@@ -154,8 +160,8 @@ class RoundKeys:
             for number in range(self.round + 1):
                 for name in ("in", "count", "verdict"):
                     self._client.delete(f"{self.token}/{number}/{name}")
-            self._client.delete(f"{self.token}/beat")
-            self._client.delete(f"{self.token}/left")
+            for name in ("beat", "blocked", "left"):
+                self._client.delete(f"{self.token}/{name}")
 
     def have_all_left(self) -> bool:
         """Whether every rank has left. Call it only after ``leave``."""

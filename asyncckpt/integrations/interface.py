@@ -5,7 +5,8 @@ The rest comes from the public ``asyncckpt`` package. Nothing here is public.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,11 +17,13 @@ from asyncckpt.data.loaders import LoaderView
 from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.errors import (
     CheckpointNotFoundError,
+    OutageError,
     UnsupportedStateError,
     format_truncated,
 )
 from asyncckpt.format import values
-from asyncckpt.load.checkpoint import Checkpoint
+from asyncckpt.interrupts import finishes_cleanup
+from asyncckpt.load.checkpoint import Checkpoint, checkpoints_in, open_in
 from asyncckpt.load.fitting.models import LEFT_OUT
 from asyncckpt.load.fitting.restoration import NO_POSITION
 from asyncckpt.load.sources.base import CheckpointSource
@@ -28,6 +31,7 @@ from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.log import logger
+from asyncckpt.runtime.patience import waiting_out
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave
 from asyncckpt.state.sources import ExactMapping
@@ -43,7 +47,6 @@ __all__ = [
     "Location",
     "SavedFiles",
     "format_truncated",
-    "imported_objects",
     "is_storable",
     "loader_sizes",
     "logger",
@@ -96,12 +99,6 @@ def _fetch(files: Files, name: str, target: Path) -> None:
             out.write(data)
 
 
-def imported_objects(checkpoint: Checkpoint) -> list[str] | None:
-    """Name what it holds, if it is another tool's or a copy of one."""
-    manifest = checkpoint._reader.manifest
-    return list(manifest.components) if manifest.is_imported else None
-
-
 def is_storable(value: object) -> bool:
     """Whether a ``state_dict`` may hold ``value``."""
     try:
@@ -135,8 +132,8 @@ class Handle(AsyncCheckpointer):
         super().__init__(*args, **kwargs)
         self._before_waiting = before_waiting
 
-    def saving_files(self, files: LateFiles) -> Self:
-        save = replace(self._options.save, late_files=files)
+    def saving_files(self, files: LateFiles, *, is_last: bool) -> Self:
+        save = replace(self._options.save, late_files=files, is_last=is_last)
         self._options = replace(self._options, save=save)
         return self
 
@@ -146,20 +143,48 @@ class Handle(AsyncCheckpointer):
         )
         return self
 
+    @finishes_cleanup
     def has_commit(self) -> bool:
         """Whether the run holds a checkpoint of ours, sound or not."""
         try:
-            return next(newest_first(self._storage), None) is not None
+            with self._reading() as storage:
+                return next(newest_first(storage), None) is not None
         except CheckpointNotFoundError:
             return False
 
+    @finishes_cleanup
     def names_in(self, folder: str = "") -> list[str]:
         """List a folder in the run's."""
-        return [entry.name for entry in self._storage.list(folder)]
+        with self._reading() as storage:
+            return [entry.name for entry in storage.list(folder)]
 
-    @property
-    def _storage(self) -> Storage:
-        return self._run.storage(self._options)
+    @finishes_cleanup
+    def steps(self) -> list[int]:
+        """The steps of the run's checkpoints."""
+        with self._reading() as storage:
+            return [checkpoint.step for checkpoint in checkpoints_in(storage)]
+
+    @finishes_cleanup
+    def open(self, path: str | None, step: int | None = None) -> Checkpoint:
+        """As ``open_checkpoint``, by default in the run."""
+        with self._reading(path) as storage:
+            return open_in(storage, step)
+
+    @finishes_cleanup
+    def imported_objects(self, path: str | None) -> list[str] | None:
+        """Name what a checkpoint holds, if it is another tool's or a copy of one."""
+        with self._reading(path) as storage:
+            manifest = open_in(storage, None)._reader.manifest
+        return list(manifest.components) if manifest.is_imported else None
+
+    @contextmanager
+    def _reading(self, path: str | None = None) -> Iterator[Storage]:
+        """Storage that waits out an outage, as a load does."""
+        storage = self._run.storage(self._options)
+        if path is not None:
+            storage = storage.for_reading(Location.parse(path))
+        with waiting_out(storage, self._options.save.max_outage) as patient:
+            yield patient
 
     def forget_position(self) -> None:
         """Have every loader start from its first epoch."""
@@ -185,7 +210,16 @@ class Handle(AsyncCheckpointer):
     def join(self) -> None:
         """Block until no save is in flight, and raise none of their errors."""
         self._before_waiting()
-        self._run.join()
+        self._run.join("The next save", patience=0)
+
+    def was_lost(self, pending: PendingSave) -> bool:
+        """Wait as the next save would. Return whether an outage ended ``pending``."""
+        if self._options.save.max_outage is None:
+            return False
+        self._before_waiting()
+        self._run.make_way()
+        error = getattr(pending._outcome.value, "error", None)
+        return isinstance(error, OutageError)
 
     def save(self, *args: Any, **kwargs: Any) -> PendingSave:
         self._before_waiting()

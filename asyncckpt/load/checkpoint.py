@@ -141,8 +141,10 @@ def list_checkpoints(
 
     One whose manifest is damaged is left out, with a warning.
     """
-    storage = Storage(Location.parse(path), storage_options)
+    return checkpoints_in(Storage(Location.parse(path), storage_options))
 
+
+def checkpoints_in(storage: Storage) -> list[Checkpoint]:
     def listed(commit: Commit) -> Checkpoint | None:
         try:
             return checkpoint_of(storage, commit)
@@ -164,6 +166,9 @@ def open_checkpoint(
     It may be another tool's.
     """
     storage = Storage(Location.parse(path), storage_options)
-    step = None if step is None else whole_number(step, "step")
+    return open_in(storage, None if step is None else whole_number(step, "step"))
+
+
+def open_in(storage: Storage, step: int | None) -> Checkpoint:
     source = choice.open_source(storage, step)
     return checkpoint_of(source.storage, Commit(source.folder, source.manifest))

@@ -79,6 +79,7 @@ class Loaded:
     notes: list[str]
     nbytes: int  # that were restored
     per_rank_names: frozenset[str]  # what a later save should store for each rank
+    saved_at: float  # by the wall clock of the job that committed it
 
 
 @dataclass
@@ -277,7 +278,9 @@ def _apply(context: LoadContext, rendezvous: Rendezvous, checked: _Checked) -> L
     per_rank = frozenset((*buffers, *manifest.unequal))
     # Another tool's checkpoint has no lineage to go on with.
     is_full = restoration.is_full and isinstance(checked.reader, Reader)
-    return Loaded(checkpoint, manifest.lineage, is_full, notes, nbytes, per_rank)
+    return Loaded(
+        checkpoint, manifest.lineage, is_full, notes, nbytes, per_rank, manifest.time
+    )
 
 
 def _fetch_files(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from asyncckpt.interrupts import always
+from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.runtime.cost import CostMeter, SaveCost
 from asyncckpt.save.pending import Outcome
 from asyncckpt.save.task import Saves
@@ -26,8 +27,9 @@ class Ledger:
         """Whether a save that began now might have to wait for the one before."""
         if self._is_in_save:
             return True
-        latest = self._saves.latest
-        return latest is not None and not latest.outcome.known.is_set()
+        if not (latest := self._saves.latest):
+            return False
+        return not (latest.outcome.known.is_set() and latest.outcome.status.ended)
 
     @property
     def share_lost(self) -> float:
@@ -56,6 +58,10 @@ class Ledger:
     def _read_stall(self) -> None:
         if self._latest:
             cost, outcome = self._latest
-            if figures := getattr(outcome.value, "metrics", None):
-                cost.stall = figures["checkpoint/stall_seconds"]
-                cost.flight = figures["checkpoint/durable_seconds"]
+            status, value = outcome.status, outcome.value
+            # The commit gives the slowest rank's stall, with the time on its GPU.
+            figures = value.metrics if isinstance(value, Checkpoint) else {}
+            slowest = figures.get("checkpoint/stall_seconds", 0.0)
+            cost.stall = max(slowest, cost.in_call + status.later_stall)
+            if status.ended is not None:
+                cost.flight = status.ended - cost.started

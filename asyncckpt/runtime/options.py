@@ -46,6 +46,12 @@ class Options:
         if not ((on_commit := self.save.on_commit) is None or callable(on_commit)):
             raise UsageError(f"on_commit must be a function, not {on_commit!r}.")
 
+    @property
+    def needs_trigger(self) -> bool:
+        """Whether anything but the step can make a save due, so ranks must agree."""
+        is_timed = isinstance(self.every, timedelta | Budget)
+        return bool(is_timed or self.signals or self.save.max_outage)
+
     def timeouts(self, peers: Peers) -> Timeouts:
         # Our timeout must run out first, or the group's own would hide the cause.
         return Timeouts(

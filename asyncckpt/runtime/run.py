@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,8 +19,10 @@ from asyncckpt.load.choice import LoadRequest
 from asyncckpt.log import logger
 from asyncckpt.runtime.ledger import Ledger
 from asyncckpt.runtime.options import Options
+from asyncckpt.runtime.patience import waiting_out
 from asyncckpt.runtime.schedule import Schedule
 from asyncckpt.save import pipeline as saving
+from asyncckpt.save.outage import Newest
 from asyncckpt.save.pending import PendingSave, raise_first
 from asyncckpt.save.task import SaveContext, Saves, refuse_inside_on_commit
 from asyncckpt.staging.buffers import pool
@@ -37,15 +40,27 @@ _T = TypeVar("_T")
 class Run:
     def __init__(self, process: Process, location: Location) -> None:
         self._process, self.location = process, location
-        self.saves = Saves()
+        self.saves = Saves(str(location))
         self.positions = Positions()
         self.ledger = Ledger(self.saves)
         self.schedule = Schedule(
-            str(location), process.signals, process.peers, self.ledger
+            str(location),
+            process.signals,
+            process.peers,
+            self.ledger,
+            self.saves.outage,
         )
         self._warmed_for = 0  # how many objects the source had then
         self._warned_of_hooks = self._warned_of_position = False
         self._storage: tuple[object, Storage] | None = None
+
+    @property
+    def metrics(self) -> metrics.Metrics:
+        """The figures of the latest commit or load, and the run's own as of now."""
+        if not (latest := self.saves.metrics):
+            return {}
+        newest = self.saves.outage.newest
+        return latest | metrics.of_run(self.ledger.share_lost, newest and newest.age)
 
     @entry_point
     def save(
@@ -74,7 +89,9 @@ class Run:
             process.partial_loads,
         )
         try:
-            with self.schedule.saving():
+            with self.schedule.saving() as is_for_signal:
+                if is_for_signal:
+                    context.options = replace(options.save, is_last=True)
                 task = saving.start(context, step, metadata)
                 self.schedule.note(task.step)
         finally:
@@ -90,29 +107,39 @@ class Run:
     ) -> Checkpoint | None:
         peers, history = self._begin_call(source, options), self.saves.history
         for run in list(self._process.runs.values()):
-            run.saves.join()  # any of them may still be copying what we will overwrite
+            # Any of them may still be copying what we will overwrite. An outage of
+            # another run's store must not hold this load up.
+            run.saves.join("load()", patience=math.inf if run is self else 0)
             run.saves.remove_fence()
         started, own = time.monotonic(), self.storage(options)
-        context = loading.LoadContext(
-            request,
-            source,
-            self.positions,
+        storage, outage = (
             request.storage or own.for_reading(request.location),
-            own,
-            history.lineage,
-            peers,
-            options.timeouts(peers),
-            self._process.partial_loads,
-            options.save.run_hooks,
-            options.take_files,
-            options.save.host_memory,
+            self.saves.outage,
         )
-        try:
-            loaded = loading.load(context)
-        finally:
-            history.spared.update(context.damaged)
-            self._warmed_for = 0
-            self.warm(source, options)
+        with waiting_out(storage, options.save.max_outage) as storage:
+            context = loading.LoadContext(
+                request,
+                source,
+                self.positions,
+                storage,
+                own.watched(storage.traffic),
+                history.lineage,
+                peers,
+                options.timeouts(peers),
+                self._process.partial_loads,
+                options.save.run_hooks,
+                options.take_files,
+                options.save.host_memory,
+            )
+            try:
+                loaded = loading.load(context)
+            finally:
+                history.spared.update(context.damaged)
+                self._warmed_for = 0
+                self.warm(source, options)
+        self.ledger.meter.restart(time.monotonic())
+        if request.is_own_run or self.saves.latest is None:
+            outage.restart()
         if loaded is None:
             history.note_empty_run(context.seen)
             return None
@@ -124,9 +151,11 @@ class Run:
         history.per_rank_names |= loaded.per_rank_names
         if folder.parent == self.location:
             history.note_load(folder.name)
+            if loaded.is_full:
+                age = time.time() - loaded.saved_at
+                outage.newest = Newest(checkpoint.step, time.monotonic() - age)
         if not request.only:
             self.schedule.note(checkpoint.step)
-        self.ledger.meter.restart(time.monotonic())
         seconds = time.monotonic() - started
         self.saves.metrics = metrics.of_load(checkpoint.step, loaded.nbytes, seconds)
         if peers.rank == 0:
@@ -141,6 +170,7 @@ class Run:
         is_first = self.positions.is_empty
         batches = self.positions.batches(loader, epochs, source.loaders)
         if is_first:
+            self.ledger.meter.restart(time.monotonic())
             self._warn_if_loaded_elsewhere(loader)
         return batches
 
@@ -158,20 +188,28 @@ class Run:
                 logger.debug("No buffer was prepared: %r", error)
 
     @entry_point
-    def join(self) -> None:
-        self.saves.join()
+    def join(self, call: str, *, patience: float = math.inf) -> None:
+        self.saves.join(call, patience=patience, is_stall=True)
+
+    @entry_point
+    def make_way(self) -> None:
+        """Wait for the outcome of the save in flight, as the next save would."""
+        if task := self.saves.latest:
+            task.await_outcome("The next save", is_stall=True)
 
     def raise_failures(self) -> None:
-        raise_first(self.saves.unreported_failures())
+        raise_first(self.saves.unreported_failures(with_lost=True))
 
     @entry_point
     def close(self, options: Options, *, hurried: bool) -> None:
         """Wait, and give everything back. After an interrupt, call it again."""
         saves = self.saves
         # Signals stay caught until the commit: a second one must not cut it short.
-        saves.join(hurried=hurried)
-        if options.signals or options.every:
+        saves.join("close()", hurried=hurried)
+        if options.every or options.needs_trigger:
             self.schedule.stop()
+        saves.outage.health.stop()
+        saves.outage.restart()
         saves.remove_fence()
         self.storage(options).close()
         saves.latest, saves.history.is_closed, self._warmed_for = None, True, 0
@@ -183,8 +221,9 @@ class Run:
         """Let all threads end. Return the errors that nobody has seen."""
         self.schedule.stop_trigger()
         self.schedule.warn_if_unanswered()
-        self.saves.join(hurried=hurried or self.saves.last_failed)
-        failures = self.saves.unreported_failures()
+        self.saves.join("The exit", hurried=hurried or self.saves.last_failed)
+        self.saves.outage.health.stop()
+        failures = self.saves.unreported_failures(with_lost=True)
         for failure in failures:
             failure.raised = True
         return [failure.error for failure in failures]

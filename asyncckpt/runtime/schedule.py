@@ -18,6 +18,7 @@ from asyncckpt.runtime.ledger import Ledger
 from asyncckpt.runtime.options import Options
 from asyncckpt.runtime.signals import Listener, SignalHandlers
 from asyncckpt.runtime.trigger import Boundaries, SaveReason, SaveTrigger
+from asyncckpt.save.outage import Outage
 
 # One signal reaches the ranks at different times, and some of them twice.
 _SAME_SIGNAL_SECONDS = 30.0
@@ -43,10 +44,17 @@ class Schedule:
     """Combines the reasons to save. All but the step need the other ranks."""
 
     def __init__(
-        self, path: str, handlers: SignalHandlers, peers: PeerCache, ledger: Ledger
+        self,
+        path: str,
+        handlers: SignalHandlers,
+        peers: PeerCache,
+        ledger: Ledger,
+        outage: Outage,
     ) -> None:
         self._handlers, self._peers, self._ledger = handlers, peers, ledger
+        self._outage = outage
         self.preempted = False
+        self._is_for_signal = False  # the save that is about to begin
         self._channel = f"schedule/{hashes.digest(path.encode(errors='replace'))[:12]}"
         self._listener = Listener()
         self._listening = False
@@ -73,23 +81,26 @@ class Schedule:
         self._steps, self._since = StepPolicy(step), time.monotonic()
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self) -> Iterator[bool]:
         """Enclose a call of ``save``, which stands in for one agreed by the clock.
 
         Ranks agree on no such save once any of them is in here, so all drop the same.
+        It yields whether the save answers a signal.
         """
         with self._ledger.saving():
             with self._boundaries.lock:
                 self._boundaries.keep_only_signals()
                 self._affordable_at = math.inf
-            yield
+            is_for_signal, self._is_for_signal = self._is_for_signal, False
+            yield is_for_signal
 
     @entry_point
     def is_due(self, step: int, options: Options) -> bool:
         """Whether to save now. Call it once at each update boundary."""
         every, ledger = options.every, self._ledger
         due = isinstance(every, int) and self._steps.is_due(step, every)
-        if not (options.signals or isinstance(every, timedelta | Budget)):
+        self._outage.remind()
+        if not options.needs_trigger:
             ledger.end_step()
             return due
         if not self._listening:
@@ -143,7 +154,7 @@ class Schedule:
                 return False
             self._since = time.monotonic()
             if signal := next(filter(None, map(boundaries.agreed.get, due)), None):
-                self.preempted = True
+                self.preempted = self._is_for_signal = True
                 for name in (signal, *self._listener.heard):
                     self._answered[name] = self._since
             for beyond in due:
@@ -173,6 +184,8 @@ class Schedule:
         signal, now = None if any(agreed) else self._unanswered(), time.monotonic()
         if agreed or self._ledger.is_in_flight:
             return SaveReason(signal, is_busy=True)
+        if self._outage.wants_save:
+            return SaveReason(signal, is_behind=True)
         delay = max(self._affordable_at - now, 0.0) if self._budget else 0.0
         if delay == math.inf:
             return SaveReason(signal, is_busy=True)

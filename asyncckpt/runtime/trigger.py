@@ -27,6 +27,7 @@ class SaveReason(NamedTuple):
 
     signal: str | None = None
     is_due: bool = False  # by rank 0's clock or budget
+    is_behind: bool = False  # after an outage, whatever the budget
     is_busy: bool = False  # with the save before
     delay: float = 0.0  # the seconds until this rank's budget allows one
 
@@ -39,6 +40,8 @@ def delay_of(reasons: list[SaveReason]) -> float | None:
     """The seconds until all ranks can save with no signal, or None if unknown."""
     if any(reason.is_busy for reason in reasons):
         return None
+    if any(reason.is_behind for reason in reasons):
+        return 0.0
     if any(reason.is_due for reason in reasons):
         return max(reason.delay for reason in reasons)
     return None

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from asyncckpt.errors import CheckpointError, WaitTimeoutError, seconds_of
+from asyncckpt.interrupts import finishes_cleanup
 from asyncckpt.load.checkpoint import Checkpoint
+from asyncckpt.save.status import SaveStatus
 from asyncckpt.threads import Flag
 
 
@@ -37,6 +39,7 @@ def raise_first(failures: list[Failure]) -> None:
 class Outcome:
     known: Flag = field(default_factory=Flag)
     value: Checkpoint | Failure | None = None
+    status: SaveStatus = field(default_factory=SaveStatus)
 
     def set(self, value: Checkpoint | Failure) -> None:
         self.value = value
@@ -56,6 +59,7 @@ class PendingSave:
         """Whether it has committed or failed. Never blocks."""
         return self._outcome.known.is_set()
 
+    @finishes_cleanup
     def result(self, timeout: float | None = None) -> Checkpoint:
         """Block until it has committed, or raise the reason why it did not.
 
@@ -63,7 +67,10 @@ class PendingSave:
         """
         if timeout is not None:
             timeout = 0 if timeout == 0 else seconds_of(timeout, "timeout")
-        if not self._outcome.known.wait(timeout):
+        if not self.done():
+            with self._outcome.status.awaited("result()", is_stall=True):
+                self._outcome.known.wait(timeout)
+        if not self.done():
             raise WaitTimeoutError(
                 f"The save of step {self.step} is still in flight after {timeout:g} s."
             )

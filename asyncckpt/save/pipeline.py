@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -55,6 +56,8 @@ from asyncckpt.storage.catalog import Folder, find_folders
 from asyncckpt.storage.for_save import Deletable, SaveStorage
 from asyncckpt.threads import collector_paused
 
+_PRUNING = "deleting old checkpoints"
+
 
 class _Start(Struct, frozen=True):
     """What rank 0 tells the other ranks before they write."""
@@ -74,6 +77,7 @@ class Committed(Struct, frozen=True):
     stall: float
     waited: float
     unequal: list[str]
+    copied: int = 0  # bytes that the store took from an earlier checkpoint
     rank_0_is_gone: bool = False
 
 
@@ -112,9 +116,10 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
     # 1. Wait for the save before, whose buffer this one reuses.
     waited = 0.0
     if saves.latest and not saves.latest.outcome.known.is_set():
-        saves.latest.outcome.known.wait()
+        saves.latest.await_outcome(f"save({task.step})")
         waited = time.monotonic() - task.started
     saves.remove_fence()
+    saves.outage.begin_save(options.max_outage, context.storage.timeout)
     task.earlier_failures = saves.recheck_failures()
 
     # 2. Let the program's hooks write their files.
@@ -144,11 +149,20 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
         # With overlap the copy outlasts the call, so the next step must wait for it.
         if is_fenced:
             saves.fence = Fence(job)
-            saves.fence.install(entry_point(stager.fence))
+            saves.fence.install(entry_point(partial(task.fence, stager)))
 
     # 5. Copy the rest while the first files are written. A window waits for those.
     task.hand_over(
-        Staged(task.step, metadata, plan, stager, task.scratch, waited, shortage)
+        Staged(
+            task.step,
+            metadata,
+            plan,
+            stager,
+            task.scratch,
+            waited,
+            shortage,
+            task.status,
+        )
     )
 
 
@@ -159,19 +173,22 @@ def _make_room(context: SaveContext, wanted: int) -> None:
         limit = context.options.host_memory
         if (limit and held + wanted > limit) or not host_memory.has_memory(wanted):
             for saves in context.all_saves:
-                saves.join()
+                saves.join("A save to another path", patience=0)
 
 
 def _finish(task: SaveTask) -> None:
     context, options, staged = task.context, task.context.options, task.staged
-    storage, history, checkpoint = context.storage, context.saves.history, None
+    status, monitor, history = task.status, task.monitor, context.saves.history
+    storage, checkpoint = monitor.storage, None
     try:
         # 6. Begin the background's copies, and wait for the save before to prune.
         error, call = None if staged else task.call_error(), task.call
         if staged:
+            staged.stager.fill_ahead()
+        monitor.start()
+        if staged:
             try:
                 stager = staged.stager
-                stager.fill_ahead()
                 stager.replicas.complete(context.timeouts.arrival)
                 sets = history.sets(staged.plan, stager.state, task.rank)
                 holdings = sets.holdings(stager.replicas.hashes)
@@ -180,13 +197,17 @@ def _finish(task: SaveTask) -> None:
                 error = as_checkpoint_error(cause)
         task.await_previous_prune()
 
-        with Rendezvous(context.peers, call, context.timeouts) as rendezvous:
+        rendezvous = Rendezvous(context.peers, call, context.timeouts)
+        with rendezvous, monitor.watching(rendezvous):
             # 7. Check that every rank has made the same call.
+            status.stage = "checking that all ranks have called it"
             with task.turn_to_arrive():
                 rendezvous.arrive()
             if error:
                 raise error
             assert staged
+            if options.max_outage:
+                monitor.sit_out_outages(context.saves.outage)
 
             # 8 to 12.
             committed = write_and_commit(rendezvous, storage, history, staged, options)
@@ -195,15 +216,19 @@ def _finish(task: SaveTask) -> None:
             # 13. Report the checkpoint. From here on `result()` and `save` go ahead.
             checkpoint = _checkpoint_of(context, committed, seconds)
             if task.rank == 0:
-                metrics.log_save(checkpoint.metrics, checkpoint.path)
+                metrics.log_save(checkpoint.metrics, checkpoint.path, committed.copied)
                 if options.on_commit:
                     history.in_use.add(committed.attempt.folder)
+            if not (prunes := task.rank == 0 and options.retention.deletes):
+                status.end()
             task.succeed(checkpoint)
 
             # 14. Delete what retention no longer keeps.
-            if task.rank == 0 and options.retention.deletes:
+            status.stage = _PRUNING
+            if prunes:
                 with rendezvous.heartbeat():
                     task.await_previous_on_commit()
+                    status.stage = _PRUNING
                     prune.prune(storage, options.retention, history, committed.attempt)
             if not committed.rank_0_is_gone:
                 with suppress(RankError):  # the commit stands, and the next one prunes
@@ -226,6 +251,8 @@ def write_and_commit(
     options: SaveOptions,
 ) -> Committed:
     # 8. Rank 0 names the folder, and tells the others.
+    status = staged.status
+    status.stage = "choosing its folder"
     start, weights, union, state = None, "", None, staged.stager.state
     sets = history.sets(staged.plan, state, rendezvous.rank)
     if rendezvous.rank == 0:
@@ -256,11 +283,13 @@ def write_and_commit(
     # 9. If ranks hold different tensors, they agree on one list, and who stores what.
     decision = Decision()
     if told.request:
+        status.stage = "comparing the ranks' tensors"
         decision = _join_stages(rendezvous, union, told.request, sets, staged)
     listing = sets.listing(decision)
 
     with SaveStorage(run_storage, attempt, told.deletable) as storage:
         # 10. Each rank writes its shards, its index, and the files of its hooks.
+        status.stage = "writing its files"
         try:
             with (
                 rendezvous.heartbeat(),
@@ -272,11 +301,13 @@ def write_and_commit(
                     rendezvous, storage, history, staged, told.replicas, listing
                 )
             if late := options.late_files:
+                status.stage = "storing the files of callbacks"
                 ack.attachments = store_late_files(late, rendezvous, storage)
         except BaseException as error:
             rendezvous.fail(error)  # first, since the clean-up may be slow
             storage.discard_written()
             raise
+        status.stage = "committing"
         try:
             committed, acks = _commit(rendezvous, storage, history, staged, ack, union)
         except CommitUnknownError:
@@ -354,6 +385,7 @@ def _commit(
                 stall,
                 waited,
                 manifest.unequal,
+                sum(each.files.copied for each in acks),
             )
         approved = rendezvous.decide(approval, Committed)
 

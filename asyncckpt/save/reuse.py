@@ -46,7 +46,7 @@ class ShardReuse:
     def __init__(self, storage: Storage, rank: int, earlier: PreviousShards) -> None:
         self._storage, self._rank = storage, rank
         self._earlier = earlier
-        self._copied: list[bool] = []
+        self._copied: list[int] = []  # the bytes of each try, or 0 if it failed
         self._by_start: dict[str, ShardFile] = {}
         if storage.copies and earlier.folder and not earlier.rest:
             files = self._read_index() if earlier.files is None else earlier.files
@@ -56,6 +56,10 @@ class ShardReuse:
                 if file.size >= _SMALLEST_BYTES and file.hashes
                 if is_rank_file(file.name)
             }
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(self._copied)
 
     def remember(self, folder: str, files: list[ShardFile]) -> None:
         """Make the new files the next save's sources. Retention deletes the old."""
@@ -93,7 +97,7 @@ class ShardReuse:
             name_for,
             Content(data, checksums),
         )
-        self._copied.append(copied)
+        self._copied.append(len(data) if copied else 0)
         return name
 
     def _read_index(self) -> list[ShardFile]:

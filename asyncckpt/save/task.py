@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from asyncckpt.data import Positions
@@ -15,6 +16,7 @@ from asyncckpt.distributed import Call, Timeouts
 from asyncckpt.distributed.peers import Peers, job_store
 from asyncckpt.errors import (
     CheckpointError,
+    OutageError,
     UsageError,
     as_checkpoint_error,
     describe_error,
@@ -25,6 +27,8 @@ from asyncckpt.log import logger
 from asyncckpt.metrics import Metrics
 from asyncckpt.save.attachments import LateFiles
 from asyncckpt.save.history import History
+from asyncckpt.save.monitor import SaveMonitor
+from asyncckpt.save.outage import Newest, Outage
 from asyncckpt.save.pending import Failure, Outcome
 from asyncckpt.save.plan import Planner
 from asyncckpt.save.retention import Retention
@@ -39,6 +43,7 @@ from asyncckpt.threads import Flag, Task
 HURRIED_SECONDS = 20.0
 _THREAD = "asyncckpt-save"
 _POLL_SECONDS = 0.05
+_AWAITING_ON_COMMIT = "waiting for an earlier on_commit to return"
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class SaveOptions:
     on_commit: Callable[[Checkpoint], object] | None = None
     host_memory: int | None = None  # bytes
     late_files: LateFiles | None = None
+    max_outage: float | None = None  # seconds
+    is_last: bool = False  # then even a window waits for a store that is down
 
 
 @dataclass
@@ -69,7 +76,8 @@ class SaveContext:
 class Saves:
     """What a process keeps from one save to a run to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: str) -> None:
+        self.outage = Outage(place)
         self.history = History()
         self.planner = Planner()
         self.latest: SaveTask | None = None
@@ -83,10 +91,14 @@ class Saves:
             self._failures.append(failure)
         self.last_failed = True
 
-    def unreported_failures(self) -> list[Failure]:
+    def unreported_failures(self, *, with_lost: bool = False) -> list[Failure]:
+        """``with_lost`` adds a save that was lost, if none has committed since."""
         for failure in self._failures[:]:
             if failure.raised:
                 self._failures.remove(failure)
+        lost = self.outage.lost
+        if with_lost and lost and not lost.raised:
+            return [*self._failures, lost]
         return self._failures[:]
 
     def recheck_failures(self) -> list[Failure]:
@@ -95,12 +107,23 @@ class Saves:
         self.last_failed = bool(failures)
         return failures
 
-    def join(self, *, hurried: bool = False) -> None:
-        """Block until no save is in flight. Raise none of their errors."""
+    def join(
+        self,
+        call: str,
+        *,
+        hurried: bool = False,
+        patience: float = math.inf,
+        is_stall: bool = False,
+    ) -> None:
+        """Block until no save is in flight. Raise none of their errors.
+
+        After ``patience`` seconds, one that is sitting out an outage is given up.
+        """
         if self.latest:
             if hurried:
                 self.latest.hurry(HURRIED_SECONDS)
-            self.latest.join()
+                patience = HURRIED_SECONDS
+            self.latest.join(call, patience, is_stall=is_stall)
 
     @property
     def staging_bytes(self) -> int:
@@ -134,6 +157,8 @@ class SaveTask:
         )
         self.earlier_failures: list[Failure] = []
         self.outcome = Outcome()
+        self.status = self.outcome.status
+        self.monitor: SaveMonitor  # once the thread runs
         self._collectives = context.peers.collectives_so_far()
         self._timeouts = context.timeouts
         self._storage, self._peers = context.storage, context.peers
@@ -143,6 +168,7 @@ class SaveTask:
         self._store = job_store()
         self._arrived, self._pruned = Flag(), Flag()
         self._is_followed = self._is_handed_over = self._is_given_up = False
+        self._patience = math.inf  # with an outage, while training waits for the copies
         self._caller = threading.get_ident()
         self._thread = Task(_THREAD, lambda: self._run(work))
 
@@ -159,10 +185,16 @@ class SaveTask:
     def hand_over(self, staged: Staged) -> None:
         """Start the thread, and stay until the state is safe from change."""
         self.staged, stager = staged, staged.stager
+        # A window holds training up for the store. To give it up in an outage gains
+        # nothing if training has ended, or has not moved since the last was given up.
+        is_repeat = self.step == self._saves.outage.lost_step
+        if staged.plan.slot_bytes and not (self.context.options.is_last or is_repeat):
+            self._patience = 0
         has_thread = self._start_thread()
         stager.copy_rest()
         if has_thread:
-            stager.await_urgent()
+            with self._awaiting_copies(f"save({self.step})"):
+                stager.await_urgent()
         staged.stall = time.monotonic() - self.started
         stager.seal()
         if not has_thread:  # better a stall than no save
@@ -190,30 +222,51 @@ class SaveTask:
             return True
         self._saves.latest, self._peers.last_arrival = self, self._arrived
         if before := self._before:
-            before._is_followed = True
+            before._is_followed, before.status.follower = True, self.status
         return self._thread.start()
+
+    def fence(self, stager: Stager) -> None:
+        """Wait for the deferred copies. It runs before each step of an optimizer."""
+        with self._awaiting_copies("The optimizer's step", is_stall=True):
+            stager.fence()
+
+    def _awaiting_copies(
+        self, call: str, *, is_stall: bool = False
+    ) -> AbstractContextManager[None]:
+        if self.outcome.known.is_set():
+            return nullcontext()
+        return self.status.awaited(call, patience=self._patience, is_stall=is_stall)
+
+    def await_outcome(self, call: str, *, is_stall: bool = False) -> None:
+        """Wait as a later save does, which takes this one's place in an outage."""
+        if not self.outcome.known.is_set():
+            with self.status.awaited(call, patience=0, is_stall=is_stall):
+                self.outcome.known.wait()
 
     def hurry(self, seconds: float) -> None:
         self._timeouts.hurry(seconds)
         if before := self._before:
             before.hurry(seconds)
 
-    def join(self) -> None:
+    def join(self, call: str, patience: float, *, is_stall: bool) -> None:
         """Block until this save and all before it are over.
 
         Each has its deadlines, but ``on_commit`` may take as long as it needs.
         """
         refuse_inside_on_commit()
         self.start()
-        while not self._thread.join(self._storage.timeout):
-            if self.outcome.known.is_set() and self._saves.history.in_use:
-                logger.warning("Still waiting for on_commit to return.")
+        is_stall &= not self._thread.is_over
+        with self.status.awaited(call, patience=patience, is_stall=is_stall):
+            while not self._thread.join(self._storage.timeout):
+                if self.outcome.known.is_set() and self._saves.history.in_use:
+                    logger.warning("Still waiting for on_commit to return.")
 
     # The methods below run on the save's own thread.
 
     def await_previous_prune(self) -> None:
-        if self._before:
-            self._before._pruned.wait()
+        if before := self._before:
+            self.status.stage = "waiting for the save before it to end"
+            before._pruned.wait()
 
     @contextmanager
     def turn_to_arrive(self) -> Iterator[None]:
@@ -230,30 +283,52 @@ class SaveTask:
         while self._before and not self._is_followed:
             if self._before._thread.join(_POLL_SECONDS):
                 return
+            self.status.stage = _AWAITING_ON_COMMIT
+            self.status.end()  # or a slow callback would put saves off
 
     def let_next_save_begin(self) -> None:
         """Let the next save go on, then wait until the earlier ones have ended."""
         self._arrived.set()
         self._pruned.set()
+        self.status.end()
+        self.status.stage = _AWAITING_ON_COMMIT
         if self._before:
             self._before._thread.join()
 
     def succeed(self, checkpoint: Checkpoint) -> None:
         self._clean_up()
         self._saves.metrics, self._saves.last_failed = checkpoint.metrics, False
+        self.monitor.is_committed = True
+        waited = self.staged.waited if self.staged else 0.0
+        self._saves.outage.note_commit(Newest(self.step, self.started + waited))
         self.outcome.set(checkpoint)
 
     def fail(self, error: BaseException) -> None:
         self._clean_up()
         failure = self.failure
         if not self._is_given_up:  # else `save` has logged and raised it
-            failure = Failure(as_checkpoint_error(error))
+            failure = Failure(as_checkpoint_error(self.monitor.agreed_error(error)))
             _drop_frames(error)
-            self._report(self.call.text, failure)
+        if isinstance(failure.error, OutageError):
+            self._lose(failure)
+        else:
+            self._saves.outage.note_failure(failure)
+            if not self._is_given_up:
+                self._report(self.call.text, failure)
+        self.status.end()
         if not self.outcome.known.is_set():
             self.outcome.set(failure)
 
+    def _lose(self, failure: Failure) -> None:
+        outage = self._saves.outage
+        outage.lost, outage.lost_step = failure, self.step
+        if cause := self.monitor.storage.traffic.given_up_for:
+            outage.note_given_up(cause, time.monotonic() - self.started)
+        log = logger.debug if self.rank else logger.warning
+        log("%s was given up: %s", self.call.text, failure.error)
+
     def call_on_commit(self, checkpoint: Checkpoint) -> None:
+        self.status.stage = "running on_commit"
         try:
             assert self.context.options.on_commit
             self.context.options.on_commit(checkpoint)
@@ -267,11 +342,14 @@ class SaveTask:
             self._saves.history.in_use.discard(checkpoint._origin.saved_as)
 
     def _run(self, work: Callable[[SaveTask], None]) -> None:
+        self.monitor = SaveMonitor(self.step, self.status, self._storage, self._peers)
         try:
             work(self)
         finally:  # a finished save must keep neither the model nor the buffer alive
             self.staged = self.stager = self._before = self._store = None
-            del self.context
+            self.status.follower = None
+            self.monitor.stop()
+            del self.context, self.monitor
 
     def _report(self, what: str, failure: Failure) -> None:
         self._saves.add_failure(failure)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from math import prod
 
@@ -41,6 +41,7 @@ from asyncckpt.save.holdings import RankListing
 from asyncckpt.save.memory import Shortage
 from asyncckpt.save.plan import SavePlan
 from asyncckpt.save.reuse import ShardReuse
+from asyncckpt.save.status import SaveStatus
 from asyncckpt.staging.stager import Stager
 from asyncckpt.storage import Storage
 from asyncckpt.storage.for_save import SaveStorage
@@ -55,6 +56,7 @@ class Uploaded(Struct, frozen=True, omit_defaults=True):
     has_weights: bool = False  # trainable ones
     non_finite: str | None = None  # the name of one with NaN or infinity
     fingerprint: str = ""  # of the weights, from rank 0
+    copied: int = 0  # bytes that the store took from an earlier checkpoint
 
 
 class Ack(Struct, omit_defaults=True):
@@ -87,6 +89,7 @@ class Staged:
     scratch: str | None  # the folder that hooks wrote to
     waited: float  # the seconds of the stall that went to the save before
     shortage: Shortage | None = None
+    status: SaveStatus = field(default_factory=SaveStatus)
     stall: float = 0.0  # known once the stager is sealed
 
 
@@ -190,6 +193,7 @@ def _write_shards_and_index(
         weights.has_weights,
         min(non_finite, default=None),
         fingerprint(ends) if rank == 0 else "",
+        copied=reuse.copied_bytes,
     )
 
 

@@ -59,6 +59,7 @@ class Fault(Exception):
 
     ``retryable``: another attempt may succeed. ``outcome_unknown``: the store may have
     done what was asked, or may still do it. ``unreached``: no connection was made.
+    ``is_outage``: waiting may mend it, even though no prompt retry would.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Fault(Exception):
         retryable: bool = False,
         outcome_unknown: bool = False,
         unreached: bool = False,
+        is_outage: bool = False,
     ) -> None:
         super().__init__(cause.rstrip(". "))
         self.remedy = remedy
@@ -76,6 +78,13 @@ class Fault(Exception):
         self.outcome_unknown = outcome_unknown
         self.unreached = unreached
         self.retry_seconds = math.inf  # a limit on retrying, below the timeout
+        self.is_outage = is_outage
+        self.is_repeatable = True  # false if a later success would prove nothing
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it is what a store that is down, or out of reach, does."""
+        return self.is_outage or (self.retryable and self.retry_seconds == math.inf)
 
 
 class Backend(ABC):

@@ -28,7 +28,7 @@ class RequestLimiter:
         """Wait for a turn. The transfers that are running have their own deadlines."""
         while self._running >= self.limit:
             await asyncio.sleep(_POLL_SECONDS)
-            watchdog.moved()
+            watchdog.queued()
         self._running += 1
         try:
             yield

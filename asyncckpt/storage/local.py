@@ -38,6 +38,8 @@ _COMPARED = 8 * 1024 * 1024
 
 # Network filesystems report a server's hiccup in these ways.
 _RETRYABLE = {errno.EAGAIN, errno.EIO, errno.ESTALE, errno.ETIMEDOUT}
+# And in these, that the server or a FUSE daemon is gone for now.
+_MOUNT_DOWN = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENOTCONN}
 _NO_RENAME = (
     "A commit needs that. If this is a mounted bucket, as with Mountpoint for S3, give "
     "its s3:// URL as the path instead."
@@ -345,12 +347,15 @@ def _sync_entries(folder: str) -> None:
 def _fault(
     error: OSError, *, retry: bool = True, outcome_unknown: bool = False
 ) -> Fault:
-    return Fault(
+    fault = Fault(
         error.strerror or str(error),
         _REMEDIES.get(error.errno or 0, "Check the disk and its mount."),
         retryable=retry and error.errno in _RETRYABLE,
         outcome_unknown=outcome_unknown,
+        is_outage=error.errno in _RETRYABLE | _MOUNT_DOWN,
     )
+    fault.is_repeatable = retry
+    return fault
 
 
 @contextmanager

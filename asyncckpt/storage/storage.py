@@ -8,17 +8,21 @@ import builtins
 # after our own hook has drained: cloud clients need them to refresh credentials.
 import concurrent.futures.thread  # noqa: F401
 import itertools
-import math
 import os
-import random
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
-from asyncckpt.errors import CommitUnknownError, StorageError, UsageError
+from asyncckpt.errors import (
+    CommitUnknownError,
+    OutageAtCommitError,
+    OutageError,
+    StorageError,
+    UsageError,
+)
+from asyncckpt.interrupts import finishes_cleanup
 from asyncckpt.log import logger
 from asyncckpt.storage.backend import (
     Backend,
@@ -31,13 +35,13 @@ from asyncckpt.storage.backend import (
 from asyncckpt.storage.foreign import require
 from asyncckpt.storage.local import LocalBackend
 from asyncckpt.storage.location import Location
+from asyncckpt.storage.retries import Retries, Stall
+from asyncckpt.storage.traffic import Traffic
 from asyncckpt.storage.watchdog import Stalled, Watchdog
 from asyncckpt.threads import in_parallel
 
 Result = TypeVar("Result")
 
-_FEWEST_ATTEMPTS = 4
-_MOST_DISK_ATTEMPTS = 6
 _MOST_READS = 16
 _RANGES_IN_ATTEMPT = 32
 _CLEAN_UP_SECONDS = 10.0
@@ -48,7 +52,6 @@ _CLOUDS = {
     "gs": ("gcsfs", "gcs", "GcsClient"),
     **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
 }
-_jitter = random.SystemRandom()  # the global generator belongs to the training run
 
 
 class Storage:
@@ -73,6 +76,7 @@ class Storage:
             raise UsageError(f"timeout must be above 0 seconds, not {timeout}.")
         self.location = location
         self.timeout = timeout
+        self.traffic = Traffic()
         self._options = dict(storage_options or {})
         self._open = partial(_open_backend, location, self._options)
         self._backends = {os.getpid(): self._open()}
@@ -126,7 +130,14 @@ class Storage:
 
     def at(self, location: Location) -> Storage:
         """Another place, reached with the same options."""
-        return Storage(location, self._options, timeout=self.timeout)
+        other = Storage(location, self._options, timeout=self.timeout)
+        return other.watched(self.traffic)
+
+    def watched(self, traffic: Traffic) -> Storage:
+        """The same place and connections, with calls that ``traffic`` follows."""
+        view = object.__new__(Storage)
+        vars(view).update(vars(self), traffic=traffic)
+        return view
 
     def for_reading(self, location: Location) -> Storage:
         """Like `at`, but without options that were meant for another kind of store."""
@@ -143,7 +154,7 @@ class Storage:
         up can wake later, and must not land on the file that replaced it. A plain name
         will do if ``data`` never changes.
         """
-        data, retries, failed = _bytes_of(data), _Retries(self), []
+        data, retries, failed = _bytes_of(data), self._retries(), []
         backend = self._ready()
         try:
             for attempt in itertools.count():
@@ -163,7 +174,7 @@ class Storage:
                 self._abort_parts(each)
         if stale := [each for each in failed if each != file]:
             with suppress(Fault):  # They may have landed, and only take up space.
-                self._attempt(partial(backend.delete, stale), _Retries(self))
+                self._attempt(partial(backend.delete, stale), self._retries())
         return name
 
     def copy_or_write(
@@ -174,7 +185,7 @@ class Storage:
         The store copies that file if it can prove that the copy holds ``content``.
         Returns the new name, and whether it is a copy.
         """
-        retries, spent = _Retries(self), 0
+        retries, spent = self._retries(), 0
         for last in (False, False, True):
             file = self.location / name_for(spent)
             copy = partial(self._ready().copy, self.location / source, file, content)
@@ -183,7 +194,7 @@ class Storage:
                 return name_for(spent), True
             except Fault as fault:
                 spent += fault.outcome_unknown
-                if last or not fault.retryable or isinstance(fault, _Stall):
+                if last or not fault.retryable or isinstance(fault, Stall):
                     logger.debug("Writing %s, as it was not copied: %s.", file, fault)
                     break
                 retries.pause_or_raise(fault, f"copy to {file}")
@@ -212,7 +223,8 @@ class Storage:
         """Make the entries of ``folder``, and the folders that lead to it, durable."""
         place = self.location / folder
         if not self._backend.visible_is_durable:
-            self._retry(f"sync {place}", partial(self._ready().sync_folder, place))
+            sync = partial(self._ready().sync_folder, place)
+            self._retry(f"sync {place}", sync, is_once_only=True)
 
     def commit(self, name: str, data: bytes) -> None:
         """Store a small file atomically and durably.
@@ -222,7 +234,7 @@ class Storage:
         """
         file = self.location / name
         commit = partial(self._ready().commit, file, data)
-        retries = _Retries(self)
+        retries = self._retries()
         outcome_unknown = False
         while True:
             try:
@@ -237,7 +249,8 @@ class Storage:
                 except StorageError as error:
                     if not outcome_unknown:
                         raise
-                    raise CommitUnknownError(
+                    is_outage = isinstance(error, OutageError)
+                    raise (OutageAtCommitError if is_outage else CommitUnknownError)(
                         f"{error} The file may or may not have been stored."
                     ) from error.__cause__
 
@@ -309,6 +322,30 @@ class Storage:
         place = self.location / folder
         self._retry(f"remove {place}", partial(self._ready().remove_folder, place))
 
+    def probe(self, seconds: float, name: str | None) -> str:
+        """Make one tiny request. Return why it got no answer, or else nothing.
+
+        It lists, or writes and deletes the file ``name``. A refusal is an answer.
+        """
+
+        def ask(watchdog: Watchdog) -> None:
+            if not (backend := self._backend).is_resolved:
+                backend.resolve(watchdog)
+            if name:
+                backend.commit(self.location / name, b"\n", watchdog)
+                backend.delete([self.location / name], watchdog)
+            else:
+                backend.list(self.location, None, watchdog)
+
+        retries = self._retries()
+        if self._backend.interruptible:  # Otherwise each attempt would leave a thread.
+            retries.patience = min(seconds, self.timeout)
+        try:
+            self._attempt(ask, retries)
+        except Fault as fault:
+            return str(fault) if fault.may_pass else ""
+        return ""
+
     def close(self) -> None:
         """Drop idle connections. A later call opens new ones."""
         self._backend.close()
@@ -328,51 +365,63 @@ class Storage:
             self._backends[os.getpid()], backend.has_answered = backend, False
         return backend
 
+    def _retries(self, **limits: Any) -> Retries:
+        return Retries(self._backend, self.traffic, self.timeout, **limits)
+
+    @finishes_cleanup
     def _retry(
         self,
         what: str,
         call: Callable[[Watchdog], Result],
         *,
         lends_memory: bool = False,
-        seconds: float = math.inf,
+        **limits: Any,
     ) -> Result:
-        retries = _Retries(self, seconds)
+        retries = self._retries(**limits)
         while True:
             try:
                 return self._attempt(call, retries, lends_memory=lends_memory)
             except Fault as fault:
                 retries.pause_or_raise(fault, what)
 
+    @finishes_cleanup
     def _attempt(
         self,
         call: Callable[[Watchdog], Result],
-        retries: _Retries,
+        retries: Retries,
         *,
         lends_memory: bool = False,
     ) -> Result:
-        patience = retries.patience
-        watchdog = Watchdog(
-            patience, longest=self.timeout, is_retry=retries.failures > 0
-        )
-        if lends_memory:
-            self._borrowers.add(watchdog)
-        try:
-            result = watchdog.run(call)
-        except Stalled:
-            raise _Stall(
-                f"nothing moved for {watchdog.deadline:g} s",
-                "Check the store and the way to it, or raise timeout.",
-                retryable=patience < self.timeout,
-                outcome_unknown=True,
-            ) from None
-        except (NoSuchFile, ShortRead):
-            self._backend.has_answered = True
-            raise
-        finally:
-            if not watchdog.running:
-                self._borrowers.discard(watchdog)
-        self._backend.has_answered = True
+        patience, traffic = retries.patience, self.traffic
+        with retries.attempting():
+            watchdog = retries.request.attempt = Watchdog(
+                patience, longest=self.timeout, is_retry=retries.failures > 0
+            )
+            if lends_memory:
+                self._borrowers.add(watchdog)
+            is_cancelled = (lambda: traffic.cancelled) if traffic.is_watched else None
+            try:
+                result = watchdog.run(call, is_cancelled)
+            except Stalled:
+                raise Stall(
+                    f"nothing moved for {watchdog.deadline:g} s",
+                    "Check the store and the way to it, or raise timeout.",
+                    retryable=patience < self.timeout,
+                    outcome_unknown=True,
+                    is_outage=True,
+                ) from None
+            except (NoSuchFile, ShortRead):
+                self._note_answer()
+                raise
+            finally:
+                if not watchdog.running:
+                    self._borrowers.discard(watchdog)
+            self._note_answer()
         return result
+
+    def _note_answer(self) -> None:
+        self._backend.has_answered = True
+        self.traffic.note_answer()
 
     def _abort_parts(self, file: Location) -> None:
         try:
@@ -385,54 +434,8 @@ class Storage:
         if self._backend.visible_is_durable:
             read = partial(self._ready().read, file, len(data) + 1)
             with suppress(Fault, StorageError):
-                return bool(self._attempt(read, _Retries(self)) == data)
+                return bool(self._attempt(read, self._retries()) == data)
         return False
-
-
-class _Stall(Fault):
-    """An attempt that ran into its deadline."""
-
-
-class _Retries:
-    """Decides, for one call, whether and when to try again."""
-
-    def __init__(self, storage: Storage, seconds: float = math.inf) -> None:
-        self._storage, self._seconds = storage, min(seconds, storage.timeout)
-        self.failures = 0
-        self._first_failure = 0.0
-        # A silent connection is usually just dead. Replace it early, once; the next
-        # one gets the whole timeout.
-        self.patience = storage.timeout
-        if storage._backend.interruptible:
-            self.patience = min(storage.timeout / 4, 30.0)
-
-    def pause_or_raise(self, fault: Fault, what: str) -> None:
-        storage = self._storage
-        fault.__context__ = None  # a client library's error may quote credentials
-        self.failures += 1
-        if self.failures == 1:
-            self._first_failure = time.monotonic()
-        if isinstance(fault, _Stall):
-            self.patience = storage.timeout
-        if not fault.retryable or self._exhausted(fault):
-            count = f" ({self.failures} attempts)" if self.failures > 1 else ""
-            raise StorageError(
-                f"Cannot {what}: {fault}{count}. {fault.remedy}"
-            ) from fault.__cause__
-        log = logger.warning if self.failures == _FEWEST_ATTEMPTS else logger.debug
-        log("Cannot %s yet: %s. Trying again.", what, fault)
-        longest = min(0.05 * 2 ** min(self.failures, 8), storage.timeout / 10)
-        time.sleep(_jitter.uniform(longest / 2, longest))
-
-    def _exhausted(self, fault: Fault) -> bool:
-        if self.failures < _FEWEST_ATTEMPTS:
-            return False
-        if fault.unreached and not self._storage._backend.has_answered:
-            return True  # more likely a wrong address than an outage
-        if self._storage.location.is_local and self.failures >= _MOST_DISK_ATTEMPTS:
-            return True
-        seconds = min(self._seconds, fault.retry_seconds)
-        return time.monotonic() - self._first_failure > seconds
 
 
 def _bytes_of(view: memoryview) -> memoryview:

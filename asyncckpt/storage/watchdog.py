@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,6 +13,9 @@ from asyncckpt.threads import Task
 Result = TypeVar("Result")
 
 _GRACE_SECONDS = 2.0
+# Until then an attempt only prepares and fills buffers, which a dead store allows too.
+_START_SECONDS = 0.5
+_CANCEL_POLL_SECONDS = 0.05
 
 
 class Stalled(Exception):
@@ -30,6 +35,8 @@ class Watchdog:
         self.timeout, self.longest = timeout, max(timeout, longest)
         self.is_retry = is_retry
         self.deadline = timeout  # in seconds from the last progress
+        self.moved_at = -math.inf  # when the store last took or gave bytes
+        self._began = time.monotonic()
         self._idle_seconds = 0.0
         self._cancel: Callable[[], object] | None = None
         self._given_up = False
@@ -48,6 +55,13 @@ class Watchdog:
         """Report progress, and `check`. ``allow`` extends the next wait."""
         self.check()
         self._idle_seconds, self.deadline = 0.0, min(self.timeout + allow, self.longest)
+        if (now := time.monotonic()) > self._began + _START_SECONDS:
+            self.moved_at = now
+
+    def queued(self) -> None:
+        """Report that the attempt is waiting for its turn, and `check`."""
+        self.check()
+        self._idle_seconds, self._began = 0.0, time.monotonic()
 
     def check(self) -> None:
         """Raise in an attempt that was given up, to end it."""
@@ -60,7 +74,11 @@ class Watchdog:
         self.check()
 
     @finishes_cleanup
-    def run(self, attempt: Callable[[Watchdog], Result]) -> Result:
+    def run(
+        self,
+        attempt: Callable[[Watchdog], Result],
+        is_cancelled: Callable[[], object] | None = None,
+    ) -> Result:
         """Return what ``attempt`` returns, or raise its error or `Stalled`."""
         results: list[Result] = []
         errors: list[BaseException] = []
@@ -72,7 +90,7 @@ class Watchdog:
                 errors.append(error)
 
         self._task = task = Task("asyncckpt-io", work)
-        interval = min(1.0, self.timeout / 8)
+        interval = min(_CANCEL_POLL_SECONDS if is_cancelled else 1.0, self.timeout / 8)
         with always(lambda: self._give_up(task)):
             if not task.start():  # Better no deadline than no save.
                 task.run_here()
@@ -81,6 +99,8 @@ class Watchdog:
                 # suspended, or shut out by the GIL, is not the store's fault.
                 self._idle_seconds += interval
                 if self._idle_seconds > self.deadline:
+                    raise Stalled
+                if is_cancelled and is_cancelled():
                     raise Stalled
         if errors:
             raise errors.pop()

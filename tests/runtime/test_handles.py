@@ -237,6 +237,7 @@ def test_each_commit_and_load_logs_one_line(tmp_path):
         "overlap": ["no"],
         "timeout": [0, -1, None, float("nan"), float("inf"), "5"],
         "arrival_timeout": [0, "5"],
+        "max_outage": [0, "2h", True, timedelta(0)],
         "run_hooks": [1],
         "on_commit": ["upload"],
         "process_group": ["gloo", [0, 1]],

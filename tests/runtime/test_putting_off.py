@@ -1,6 +1,5 @@
 """``maybe_save`` by time or by share, with real ranks: it never waits for a save."""
 
-import itertools
 import time
 from contextlib import nullcontext
 from datetime import timedelta
@@ -8,30 +7,13 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from asyncckpt import AsyncCheckpointer
 from asyncckpt.runtime import trigger
 from asyncckpt.runtime.budget import Budget
-from tests.faults.job import from_all
-from tests.runtime.helpers import Gate, Job, steps_in
+from tests.runtime.helpers import Gate, steps_in
+from tests.runtime.loop import Loop
 from tests.support.programs import until
 from tests.support.proxy import UPLOAD, FaultyProxy, Trickle
 from tests.support.ranks import run_ranks
-
-
-class Loop:
-    def __init__(self, path, **options):
-        self.job, self.steps, self.saves = Job(), itertools.count(1), []
-        self.checkpointer = AsyncCheckpointer(self.job, path, **options)
-
-    def step(self):
-        self.job.train()
-        if pending := self.checkpointer.maybe_save(next(self.steps)):
-            self.saves.append(pending)
-
-    def until(self, condition):
-        """Train until it holds on every rank."""
-        while not all(from_all(bool(condition()))):
-            self.step()
 
 
 def outrun_the_store(urls, options):

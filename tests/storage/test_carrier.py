@@ -197,6 +197,6 @@ def test_the_size_of_an_upload_never_stretches_its_deadline_past_the_timeout(min
         storage = connect(minio, proxy.options, timeout=1)
         storage.list()
         proxy.inject(Stall(), method=UPLOAD)
-        with mock.patch("asyncckpt.storage.storage.logger") as logger:
+        with mock.patch("asyncckpt.storage.retries.logger") as logger:
             put(storage, "shard", DATA * 200)
     assert "nothing moved for 1 s" in str(logger.debug.call_args_list[0].args[-1])

@@ -165,14 +165,15 @@ class FaultyProxy:
     """Use ``options`` as storage_options, in this process or another.
 
     It also serves as an HTTP proxy at ``url``, and only ever leads to ``server``.
-    ``certificates`` (a TLS server's) makes it listen with TLS.
+    ``certificates`` (a TLS server's) makes it listen with TLS. With the ``port`` of an
+    earlier one, it stands for a store that has come back.
     """
 
-    def __init__(self, server, certificates=None):
+    def __init__(self, server, certificates=None, port=0):
         self.requests = []
         self._rules = []
         self._lock = threading.Lock()
-        self._http = _Listener(("127.0.0.1", 0), _Exchange)
+        self._http = _Listener(("127.0.0.1", port), _Exchange)
         self._http.choose, self._http.upstream = self._choose, server
         self._http.closing = threading.Event()
         scheme = "https" if certificates else "http"

@@ -32,6 +32,7 @@ class Server:
     options: dict  # storage_options, fit for JSON
     certificates: Path | None = None  # holds ca.pem, public.crt and private.key
     data: Path | None = None  # where MinIO keeps its buckets
+    pid: int | None = None  # MinIO's
 
     def fresh_url(self):
         """A prefix that holds nothing yet."""
@@ -93,9 +94,9 @@ def minio_server(tls=False, region=None):
         command = [program, "server", f"{folder}/data", "--quiet"]
         command += ["--address", f"127.0.0.1:{port}", "--certs-dir", certificates]
         health = f"{endpoint}/minio/health/cluster"
-        with _running(command, health, environment, context):
+        with _running(command, health, environment, context) as process:
             server = _s3_server(endpoint, port, certificates if tls else None, region)
-            yield replace(server, data=Path(folder, "data"))
+            yield replace(server, data=Path(folder, "data"), pid=process.pid)
 
 
 @contextmanager
@@ -226,7 +227,7 @@ def _running(command, health_url, environment=None, context=None):
                     log.seek(0)
                     raise RuntimeError(f"{command} did not start:\n{log.read()}")
                 time.sleep(0.05)
-            yield
+            yield process
         finally:
             process.kill()
             process.wait()

@@ -19,8 +19,6 @@ from asyncckpt import (
     DamagedCheckpointError,
     MismatchError,
     UsageError,
-    list_checkpoints,
-    open_checkpoint,
 )
 from asyncckpt.integrations.interface import (
     LEFT_OUT,
@@ -29,7 +27,6 @@ from asyncckpt.integrations.interface import (
     Handle,
     Location,
     SavedFiles,
-    imported_objects,
     logger,
 )
 from asyncckpt.integrations.transformers import trl_state
@@ -65,6 +62,13 @@ class Found:
         return self.progress.plain is not None
 
 
+@dataclass(frozen=True)
+class _Best:
+    save: BestSave | None
+    metric: float | None
+    step: int | None
+
+
 class Checkpoints:
     """The checkpoints of one call of ``train``."""
 
@@ -74,9 +78,8 @@ class Checkpoints:
         self.progress = Progress(trainer)
         self.folders = Folders(trainer)
         self.files: StepFiles | None = None  # of the latest save
-        self.has_schedule = bool(
-            options.get("every") or options.get("preemption_signals")
-        )
+        self._sure_best = _Best(None, None, None)  # the last that is known to be stored
+        self._new_best = self._sure_best  # that of `progress.pending_best`
         self.checkpointer = self._handle({_OURS: self.progress})
 
     def attach(self) -> None:
@@ -86,6 +89,7 @@ class Checkpoints:
 
     def save(self, files: StepFiles) -> None:
         state, progress = self._trainer.state, self.progress
+        self._settle_best()
         step, before = state.global_step, progress.best
         metadata = {
             "epoch": state.epoch,
@@ -104,13 +108,43 @@ class Checkpoints:
         handle = self._handle(self._objects(), **self._retention())
         earlier, progress.ran_overrides = self.files, True
         try:
-            pending = handle.saving_files(files).save(step, metadata=metadata)
+            is_last = self._trainer.control.should_training_stop
+            handle = handle.saving_files(files, is_last=is_last)
+            pending = handle.save(step, metadata=metadata)
         finally:  # A save that raises an earlier save's error has still begun.
             self.files, progress.ran_overrides = files, False
         if is_best:
-            progress.pending_best = pending
+            progress.pending_best, self._new_best = pending, self._best_now()
         if earlier and earlier.path != files.path:
             self._tidy(earlier)
+
+    def note_best(self) -> None:
+        """Record the best model that training starts with."""
+        self._sure_best = self._best_now()
+
+    def _best_now(self) -> _Best:
+        state = self._trainer.state
+        return _Best(self.progress.best, state.best_metric, state.best_global_step)
+
+    def _settle_best(self) -> None:
+        """If an outage has cost the best model's save, go back to the best before."""
+        state, progress = self._trainer.state, self.progress
+        if not (pending := progress.pending_best):
+            return
+        if not self.checkpointer.was_lost(pending):
+            self._sure_best = self._new_best
+            return
+        sure = self._sure_best
+        progress.pending_best, progress.best = None, sure.save
+        if state.best_global_step == pending.step:
+            state.best_metric, state.best_global_step = sure.metric, sure.step
+            self.warn(
+                "Step %d had the best metric, and was lost to the outage. %s",
+                pending.step,
+                f"Step {sure.step} counts as the best again."
+                if sure.step
+                else "The next evaluation counts as the best.",
+            )
 
     def close(self) -> None:
         """Tidy ``output_dir``, once no save is in flight."""
@@ -140,7 +174,7 @@ class Checkpoints:
             # get_last_checkpoint finds the folder of a save that was killed.
             self.warn("%s was never committed. Resuming the newest.", path)
             return None
-        return self._open(None, step).path
+        return self.checkpointer.open(None, step).path
 
     def peek(self, which: str | None) -> Found:
         """Load the trainer's state and files alone, which takes no model."""
@@ -214,7 +248,7 @@ class Checkpoints:
 
     def _exists(self, path: str) -> bool:
         try:
-            self._open(path)
+            self.checkpointer.open(path)
         except CheckpointNotFoundError:
             return False
         except DamagedCheckpointError:  # `load` falls back, or says why it cannot
@@ -223,16 +257,8 @@ class Checkpoints:
 
     def _ends_before(self, step: int) -> bool:
         """Whether the run has checkpoints, and all are of earlier steps."""
-        options = self._options.get("storage_options")
-        found = list_checkpoints(str(self._location), storage_options=options)
-        return bool(found) and all(checkpoint.step < step for checkpoint in found)
-
-    def _open(self, path: str | None, step: int | None = None) -> Checkpoint:
-        own = self._location
-        location = own if path is None else Location.parse(path)
-        alike = own.shares_options_with(location)
-        options = self._options.get("storage_options") if alike else None
-        return open_checkpoint(str(location), step, storage_options=options)
+        steps = self.checkpointer.steps()
+        return bool(steps) and max(steps) < step
 
     def warn(self, message: str, *args: object) -> None:
         if self._trainer.is_world_process_zero():
@@ -240,7 +266,7 @@ class Checkpoints:
 
     def _is_plain(self, which: str | None) -> bool:
         try:
-            objects = imported_objects(self._open(which))
+            objects = self.checkpointer.imported_objects(which)
         except (CheckpointNotFoundError, DamagedCheckpointError):
             return False  # `load` falls back, or says why it cannot
         if objects is not None and _PLAIN not in objects:

@@ -26,6 +26,7 @@ from asyncckpt.integrations.transformers.shim import put_before_trainer
 
 # `push_to_hub` leaves out what begins with an underscore.
 _DEFAULT_FOLDER = "_async-checkpoints"
+_LOGGED = "checkpoint/time_lost_share", "checkpoint/age_seconds"
 
 if TYPE_CHECKING:
     _Trainer = Trainer
@@ -44,7 +45,8 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             ``_async-checkpoints`` in ``output_dir``.
         checkpoint_options: For the ``AsyncCheckpointer``: ``storage_options``,
             ``keep_every``, ``every``, ``preemption_signals``, ``overlap``,
-            ``host_memory``, ``timeout``, ``arrival_timeout`` and ``on_commit``.
+            ``host_memory``, ``timeout``, ``arrival_timeout``, ``max_outage`` and
+            ``on_commit``.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -106,6 +108,8 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             stack.enter_context(checkpoints.checkpointer)
             on_save = self._async_saver.call_on_save
             stack.enter_context(intercepted(self.callback_handler, "on_save", on_save))
+            on_log = partial(_log_costs, checkpoints)
+            stack.enter_context(intercepted(self.callback_handler, "on_log", on_log))
             checkpoints.folders.choose_keepers()
             folder = None
             if resume_from_checkpoint not in (None, False):
@@ -191,6 +195,7 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             for loss in plain.losses(loader, batching):
                 self._async_checkpoints.warn("%s", loss)
         self._async_checkpoints.progress.batching = batching
+        self._async_checkpoints.note_best()
         self.__last_step = self.state.global_step
         return model, loader
 
@@ -296,9 +301,7 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         saver, step = self._async_saver, self.state.global_step
         with saver.holding_commit():
             super()._maybe_log_save_evaluate(*args, **kwargs)
-        if ends_epoch or not checkpoints.has_schedule:
-            return
-        if checkpoints.checkpointer.is_due(step):
+        if not ends_epoch and checkpoints.checkpointer.is_due(step):
             with saver.holding_commit():
                 saver.save_on_schedule()
                 self.control = self.callback_handler.on_save(
@@ -321,6 +324,22 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
                 return super()._finalize_training(*args, **kwargs)
         finally:
             self.args.save_total_limit = limit
+
+
+def _log_costs(
+    checkpoints: Checkpoints,
+    on_log: Any,
+    args: Any,
+    state: Any,
+    control: Any,
+    logs: dict[str, Any],
+    **kwargs: Any,
+) -> Any:
+    """Add to what callbacks report. ``log_history`` is saved state, so it gets none."""
+    if "loss" in logs:
+        metrics = checkpoints.checkpointer.metrics
+        logs.update({key: metrics[key] for key in _LOGGED if key in metrics})
+    return on_log(args, state, control, logs, **kwargs)
 
 
 def _call_save_checkpoint(trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,7 @@ _OPTIONS = (
     "host_memory",
     "timeout",
     "arrival_timeout",
+    "max_outage",
     "on_commit",
 )
 # Were one of these renamed, Trainer would silently stop calling our version.
