@@ -47,7 +47,7 @@ from asyncckpt.save.union import Union
 from asyncckpt.save.write import Ack, Staged, write_share
 from asyncckpt.staging import host_memory
 from asyncckpt.staging.buffers import pool
-from asyncckpt.state.capture import capture
+from asyncckpt.state.capture import capture, expected_state
 from asyncckpt.state.exports import describe_job
 from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.job import Fence, Job, expected_bytes
@@ -83,8 +83,10 @@ class Committed(Struct, frozen=True):
 
 def warm(job: Job, saves: Saves, options: SaveOptions) -> None:
     """Do ahead of the first save what would otherwise add to its stall."""
-    nbytes = expected_bytes(job)
-    pool.warm(min(nbytes, options.host_memory or nbytes), job.device)
+    nbytes, per_rank = expected_bytes(job), saves.history.per_rank_names
+    state = expected_state(job, overlap=options.overlap, per_rank_names=per_rank)
+    plan = saves.planner.ahead(state, job.layout.rank) if state else None
+    pool.warm(min(nbytes, options.host_memory or nbytes), job.device, then=plan)
     describe_job(job)
 
 
