@@ -152,6 +152,7 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
         if is_fenced:
             saves.fence = Fence(job)
             saves.fence.install(entry_point(partial(task.fence, stager)))
+        del job  # now, or the collector would first scan all that it lists
 
     # 5. Copy the rest while the first files are written. A window waits for those.
     task.hand_over(
