@@ -6,6 +6,7 @@ tiny request: a slow store answers that, and a dead or frozen one does not.
 
 from __future__ import annotations
 
+import math
 import secrets
 import time
 
@@ -42,7 +43,7 @@ class _Probe:
         try:
             while True:
                 seconds = 2 * ANSWER_SECONDS + (time.monotonic() - self.began) / 10
-                seconds = min(seconds, _LONGEST_ATTEMPT_SECONDS)
+                seconds = min(math.ceil(seconds), _LONGEST_ATTEMPT_SECONDS)
                 self.cause = self._storage.probe(seconds, self._name)
                 if not self.cause or self._stopped.wait(_RETRY_SECONDS):
                     return

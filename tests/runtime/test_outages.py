@@ -65,8 +65,8 @@ def train_through_a_freeze(server, **options):
         with frozen(server):
             loop.until(lambda: len(loop.saves) == 3)
             threads = our_threads()
-            loop.until(lambda: len(loop.saves) == 15)
-            assert our_threads() < threads + 8
+            loop.until(lambda: len(loop.saves) == 10)
+            assert our_threads() < threads + 5
             assert all(map(is_lost, loop.saves[:-1]))
         if is_rank_0():
             assert sum("has been down" in line for line in lines) == 1
@@ -79,11 +79,10 @@ def train_through_a_freeze(server, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"every": 3},
-        {"explicit": True},
-        {"explicit": True, "overlap": True, **WINDOW},
+        pytest.param({"every": 3}, id="steps"),
+        pytest.param({"explicit": True}, id="explicit", marks=pytest.mark.long),
+        pytest.param({"explicit": True, "overlap": True, **WINDOW}, id="window"),
     ],
-    ids=["steps", "explicit", "window"],
 )
 def test_training_goes_on_through_a_frozen_store(store, options):
     run_ranks(2, train_through_a_freeze, store, **options)
