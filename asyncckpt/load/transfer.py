@@ -6,6 +6,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -85,17 +86,26 @@ def _grouped(reads: list[_Read], least_bytes: int) -> Iterator[list[_Read]]:
         yield batch
 
 
-def receive(reader: CheckpointSource, spans: Sequence[Span], buffer: Buffer) -> None:
+def receive(
+    reader: CheckpointSource,
+    spans: Sequence[Span],
+    buffer: Buffer,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> None:
     """``fetch``, and fill the items that are not live while the rest is on its way.
 
     They are new memory, whose page faults take as long as the read. Only this thread
-    copies, since the CUDA stream and torch's modes belong to the thread.
+    copies, since the CUDA stream and torch's modes belong to the thread. It also calls
+    ``meanwhile`` after each span.
     """
     placed = list(in_buffer(spans))
+
+    def arrived(number: int) -> None:
+        _fill(*placed[number], buffer, gpus, live=False)
+        meanwhile()
+
     with _awaiting_gpus() as gpus:
-        fetch(
-            reader, spans, buffer, lambda n: _fill(*placed[n], buffer, gpus, live=False)
-        )
+        fetch(reader, spans, buffer, arrived)
 
 
 def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
@@ -258,10 +268,15 @@ class StagedLoad:
         *dropped, self._kept = [b[::-1] for b in batches(held[::-1], size)][::-1]
         self._dropped, self._passing = dropped, list(batches(passing, size))
 
-    def read_and_check(self) -> None:
-        """Read and check everything. Fill only the memory that nothing uses yet."""
+    def read_and_check(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Read and check everything. Fill only the memory that nothing uses yet.
+
+        ``meanwhile`` runs once, on this thread, while the others go on reading.
+        """
+        once = cache(meanwhile)
         for batch in (*self._passing, *self._dropped, self._kept):
-            receive(self._reader, batch, self._untouched_buffer())
+            receive(self._reader, batch, self._untouched_buffer(), once)
+        once()
 
     def copy_to_live_tensors(self) -> None:
         fill(self._kept, self._buffer, live=True)
