@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
 from benchmarks.confidence import Estimate, ratio
-from benchmarks.contenders import label
+from benchmarks.contenders import CONTENDERS, label
 from benchmarks.spec import Samples, Spec
 
 
@@ -46,13 +47,20 @@ class Row:
 def rows_of(results: dict[str, Any], suite: str) -> list[Row]:
     rows: dict[str, Row] = {}
     for record in results["suites"].get(suite, []):
-        row = rows.setdefault(repr(record["spec"]), Row(Spec(url="", **record["spec"])))
+        key = json.dumps(record["spec"])  # Tuples of appended rounds have become lists.
+        row = rows.setdefault(key, Row(Spec(url="", **record["spec"])))
         row.error = record.get("error", row.error)
         for figure, values in _with_slowdown(record.get("samples", {})).items():
             row.samples.setdefault(figure, []).extend(values)
     for row in rows.values():
         row.estimates = _estimates(row)
-    return list(rows.values())
+    return sorted(rows.values(), key=_place)
+
+
+def _place(row: Row) -> tuple[float, int]:
+    """Tables keep one order, whichever contenders were appended later."""
+    names = [*CONTENDERS, row.name]
+    return row.spec.size or 0, names.index(row.name)
 
 
 def _with_slowdown(samples: Samples) -> Samples:

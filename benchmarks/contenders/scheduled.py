@@ -78,14 +78,14 @@ class Fixed(Throttled):
 
 
 class Pretending(Idle, Scheduled):
-    """It claims to have a save in flight at all times, which is the noisiest case."""
+    """It claims to have a save in flight for the last third of every 30 steps."""
 
     _step = 0
 
     def maybe_save(self, step: int) -> bool:
         self._step = step
-        return step % _FIXED_STEPS == 1
+        return step % 30 == 21
 
     @property
     def is_saving(self) -> bool:
-        return self._step % _FIXED_STEPS != 0
+        return self._step % 30 >= 21
