@@ -135,24 +135,18 @@ class _Key(NamedTuple):
     rank: int
     groups: list[Group]
     pieces: list[Piece]
-    shapes: list[Shape]  # of the sources
-    strides: dict[int, Shape]  # of those that are not contiguous
-    devices: list[torch.device]
+    sources: list[tuple[Shape, Shape | None, torch.device]]  # a `Form`, and the device
 
     @classmethod
     def of(cls, state: State, rank: int) -> _Key:
-        sources = state.sources
-        return cls(
-            rank,
-            state.groups,
-            state.pieces,
-            [source.shape for source in sources],
-            {n: s.stride() for n, s in enumerate(sources) if not s.is_contiguous()},
-            [source.device for source in sources],
-        )
+        sources: list[tuple[Shape, Shape | None, torch.device]] = [
+            (s.shape, None if s.is_contiguous() else s.stride(), s.device)
+            for s in state.sources
+        ]
+        return cls(rank, state.groups, state.pieces, sources)
 
     def forms(self) -> list[Form]:
-        return [(shape, self.strides.get(n)) for n, shape in enumerate(self.shapes)]
+        return [source[:2] for source in self.sources]
 
 
 class Planner:
@@ -190,7 +184,7 @@ class Planner:
         if known is None or known[0] is not whole or known[1] != slot_bytes:
             if whole.buffer_bytes > slot_bytes * _MOST_FILES:
                 raise _too_small(whole, window)
-            on_gpu = [device.type == "cuda" for device in key.devices]
+            on_gpu = [device.type == "cuda" for _, _, device in key.sources]
             plan = make_window_plan(whole.shares, key.forms(), slot_bytes, on_gpu)
             known = self._for_window = whole, slot_bytes, plan
         if (known[2].slot_bytes or 0) > window:

@@ -34,12 +34,23 @@ class Batch:
     def nbytes(self) -> int:
         return sum(copy.nbytes for copy in self.copies)
 
+    @cached_property
+    def _whole_sources(self) -> list[int]:
+        """The sources, if each is copied just as it is, and else none."""
+        needs_views = any(
+            c.strides is not None or c.dtype == "uint8" for c in self.copies
+        )
+        return [] if needs_views else [copy.source for copy in self.copies]
+
     @property
     def is_on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     def views(self, sources: list[Tensor], *, detached: bool) -> list[Tensor]:
         """Return the live side of each copy."""
+        if numbers := self._whole_sources:
+            whole = map(sources.__getitem__, numbers)
+            return [source.detach() for source in whole] if detached else list(whole)
         views = []
         for copy in self.copies:
             view = sources[copy.source]
