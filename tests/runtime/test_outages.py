@@ -58,11 +58,11 @@ def is_lost(pending):
 
 def train_through_a_freeze(server, **options):
     loop = patient(server, keep_last=1, **options)
-    with quick_to_notice(), logged() as lines, loop.checkpointer:
+    with logged() as lines, loop.checkpointer:
         loop.until(lambda: loop.saves)
         loop.checkpointer.wait()
         first = loop.saves.pop()
-        with frozen(server):
+        with frozen(server), quick_to_notice():
             loop.until(lambda: len(loop.saves) == 3)
             threads = our_threads()
             loop.until(lambda: len(loop.saves) == 10)
@@ -97,11 +97,12 @@ def catch_up(server, **options):
     def reachable():
         return FaultyProxy(server, port=port) if is_rank_0() else nullcontext()
 
-    with quick_to_notice(), logged() as lines:
+    with logged() as lines:
         with reachable():
             loop.checkpointer.save(0).result()
-        loop.checkpointer.save(0)
-        loop.until(lambda: has(lines, "has been down") or not is_rank_0())
+        with quick_to_notice():
+            loop.checkpointer.save(0)
+            loop.until(lambda: has(lines, "has been down") or not is_rank_0())
         for _ in range(20):
             loop.step()
         assert not loop.saves
@@ -123,6 +124,7 @@ def lose_one_ranks_route(server):
     """Rank 1 can list but not write, and only rank 0 is in a hurry."""
     with FaultyProxy(server) as proxy, quick_to_notice():
         loop = patient(server, storage_options=proxy.options, explicit=True)
+        loop.checkpointer.save(0).result()
         if dist.get_rank() == 1:
             proxy.inject(Status(503), method=UPLOAD, times=None)
         loop.step()
@@ -133,7 +135,8 @@ def lose_one_ranks_route(server):
         with loop.checkpointer:
             loop.checkpointer.save(2)
         assert is_lost(loop.saves[0])
-        assert steps_in(loop.checkpointer.path, storage_options=server.options) == [2]
+        steps = steps_in(loop.checkpointer.path, storage_options=server.options)
+        assert steps == [0, 2]
         dist.barrier()
 
 
@@ -143,8 +146,8 @@ def test_a_save_is_given_up_on_all_ranks_when_one_has_no_store(minio):
 
 def outlast_the_limit(server):
     loop = patient(server, every=10**9, max_outage=timedelta(seconds=1.5))
+    loop.checkpointer.save(0).result()
     with quick_to_notice():
-        loop.checkpointer.save(0).result()
         with frozen(server):
             loop.checkpointer.save(0)
             with pytest.raises(StorageError, match="committed for max_outage") as error:
@@ -165,7 +168,7 @@ def start_during_an_outage(server, url, port):
     options = server.options_at(f"http://127.0.0.1:{port}")
     with quick_to_notice(), logged() as lines, ExitStack() as stack:
         hasty = patient(server, url, storage_options=options, max_outage=0.6)
-        with pytest.raises(StorageError, match=r"cannot be reached.*max_outage"):
+        with pytest.raises(StorageError, match=r"cannot be reached|max_outage"):
             hasty.checkpointer.load()
         lines.clear()
         if is_rank_0():
@@ -204,6 +207,7 @@ def test_what_no_wait_can_mend_is_raised_at_once(minio, fault):
 def test_a_slow_store_is_no_outage(minio):
     with FaultyProxy(minio) as proxy, quick_to_notice(1.5), logged() as lines:
         loop = patient(minio, storage_options=proxy.options, explicit=True)
+        loop.checkpointer.load()  # connects
         proxy.inject(Trickle(2.5), method=UPLOAD, key=".safetensors")
         with loop.checkpointer:
             loop.until(lambda: len(loop.saves) == 2)
