@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -224,14 +225,15 @@ def _check(
     with rendezvous.heartbeat(), attempt.noting_damage(), reader.naming_damage():
         # 5. Match the tensors to the live objects by name, which gives the read items.
         restoration.plan(joined.claims)
-        plan_empty_buffers(restoration, is_imported=manifest.is_imported)
 
         # 6. Read the byte ranges that hold those items, and check their hashes.
         staged = StagedLoad(
             reader, restoration.items, expected_bytes(job), context.host_memory
         )
         cleanup.callback(staged.release)
-        staged.read_and_check()
+        staged.read_and_check(
+            partial(plan_empty_buffers, restoration, is_imported=manifest.is_imported)
+        )
         hook_files = _fetch_files(context, reader, restoration.notes, cleanup)
 
         # 7. Decode the Python values, which may still show a mismatch.
