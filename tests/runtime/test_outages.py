@@ -147,15 +147,14 @@ def test_a_save_is_given_up_on_all_ranks_when_one_has_no_store(minio):
 def outlast_the_limit(server):
     loop = patient(server, every=10**9, max_outage=timedelta(seconds=1.5))
     loop.checkpointer.save(0).result()
-    with quick_to_notice():
-        with frozen(server):
-            loop.checkpointer.save(0)
-            with pytest.raises(StorageError, match="committed for max_outage") as error:
-                loop.until(lambda: False)
-            assert type(error.value) is StorageError
-            assert loop.checkpointer.metrics["checkpoint/age_seconds"] > 1.5
-            with pytest.raises(StorageError, match="committed for max_outage"):
-                loop.checkpointer.close()
+    with quick_to_notice(), frozen(server):
+        loop.checkpointer.save(0)
+        with pytest.raises(StorageError, match="committed for max_outage") as error:
+            loop.until(lambda: False)
+        assert type(error.value) is StorageError
+        assert loop.checkpointer.metrics["checkpoint/age_seconds"] > 1.5
+        with pytest.raises(StorageError, match="committed for max_outage"):
+            loop.checkpointer.close()
     return loop.steps
 
 
@@ -296,6 +295,27 @@ def test_a_mount_that_is_gone_is_waited_for(tmp_path, number):
     assert [is_lost(save) for save in loop.saves] == [True, True, False]
     loop.check_resume()
     assert all(name.startswith("step-") for name in os.listdir(tmp_path))
+
+
+def test_a_mount_that_hangs_keeps_one_thread_for_the_save_and_one_probe(tmp_path):
+    loop, back, stuck = (
+        Loop(tmp_path, explicit=True, max_outage=HOUR),
+        threading.Event(),
+        [],
+    )
+
+    def hang(path):
+        stuck.append(path)
+        back.wait()
+        return scandir(path)
+
+    with quick_to_notice(), loop.checkpointer, ExitStack() as stack:
+        scandir = os.scandir
+        stack.callback(back.set)
+        stack.enter_context(mock.patch.object(os, "scandir", hang))
+        loop.until(lambda: len(loop.saves) == 8)
+        assert len(stuck) == 2
+    loop.check_resume()
 
 
 def test_a_failed_fsync_of_a_folder_is_not_repeated_but_tolerated(tmp_path):
