@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,26 +21,22 @@ _LEAST_GPU_OVERLAP_BYTES = 64 << 10
 _dense_strides = lru_cache(maxsize=4096)(strides_of)
 
 
-@dataclass(eq=False)
 class Batch:
     """The copies into one file from one device that are made at one time."""
 
-    file: int
-    device: torch.device
-    is_deferred: bool  # whether it may be made after `save` has returned
-    copies: list[BufferCopy] = field(default_factory=list)
-
-    @cached_property
-    def nbytes(self) -> int:
-        return sum(copy.nbytes for copy in self.copies)
-
-    @cached_property
-    def _whole_sources(self) -> list[int]:
-        """The sources, if each is copied just as it is, and else none."""
-        needs_views = any(
-            c.strides is not None or c.dtype == "uint8" for c in self.copies
-        )
-        return [] if needs_views else [copy.source for copy in self.copies]
+    def __init__(
+        self,
+        file: int,
+        device: torch.device,
+        is_deferred: bool,
+        copies: list[BufferCopy],
+    ) -> None:
+        self.file, self.device, self.copies = file, device, copies
+        self.is_deferred = is_deferred  # whether it may be made after `save` returns
+        self.nbytes = sum(copy.nbytes for copy in copies)
+        # The sources, if each is copied just as it is, and else none.
+        needs_views = any(c.strides is not None or c.dtype == "uint8" for c in copies)
+        self._whole_sources = [] if needs_views else [copy.source for copy in copies]
 
     @property
     def is_on_gpu(self) -> bool:
@@ -110,14 +106,11 @@ class Batches:
         self.is_confirmed = False  # by a save, since it may be made ahead of one
         self.of_file: list[list[Batch]] = []
         for file, copies in enumerate(plan.copies):
-            found: dict[tuple[torch.device, bool], Batch] = {}
+            found: dict[tuple[torch.device, bool], list[BufferCopy]] = defaultdict(list)
             for copy in copies:
                 is_deferred = copy.fenced and _can_wait(plan, copy, traits)
-                key = traits.devices[copy.source], is_deferred
-                if (batch := found.get(key)) is None:
-                    batch = found[key] = Batch(file, *key)
-                batch.copies.append(copy)
-            self.of_file.append(list(found.values()))
+                found[traits.devices[copy.source], is_deferred].append(copy)
+            self.of_file.append([Batch(file, *key, found[key]) for key in found])
         self.all = [batch for batches in self.of_file for batch in batches]
         self.sampled = [b for b in self.all if b.is_deferred and not b.is_on_gpu]
         extents = [(c.to, c.to + c.nbytes) for b in self.sampled for c in b.copies]

@@ -98,7 +98,7 @@ class DTensors(Strategy):
         ours, theirs = tensor._spec, like._spec
         alike = ours is theirs or (
             ours.placements == theirs.placements
-            and ours.mesh == theirs.mesh
+            and (ours.mesh is theirs.mesh or ours.mesh == theirs.mesh)
             and ours.shape == theirs.shape
         )
         return tensor._local_tensor if alike else None
