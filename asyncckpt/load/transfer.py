@@ -45,8 +45,12 @@ def fetch(
     spans: Sequence[Span],
     buffer: Buffer,
     arrived: Callable[[int], None] = lambda number: None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> None:
-    """Read and check ``spans``. Call ``arrived`` for each, always on this thread."""
+    """Read and check ``spans``. Call ``arrived`` for each, always on this thread.
+
+    Before each of its own reads, when the others are under way, it calls ``meanwhile``.
+    """
     buffer.views = None  # a save must write its headers again
     reads = [
         (number, span.file, start, buffer.bytes[shift + start : shift + stop])
@@ -64,9 +68,11 @@ def fetch(
                 arrived(number)
 
     def read(batch: list[_Read]) -> None:
+        if is_caller := threading.current_thread() is caller:
+            meanwhile()
         reader.read_several([request[1:] for request in batch])
         done.extend(request[0] for request in batch)
-        if threading.current_thread() is caller:
+        if is_caller:
             tell()
 
     # A bucket needs many requests in flight. A disk gains from fewer, larger calls.
@@ -95,17 +101,15 @@ def receive(
     """``fetch``, and fill the items that are not live while the rest is on its way.
 
     They are new memory, whose page faults take as long as the read. Only this thread
-    copies, since the CUDA stream and torch's modes belong to the thread. It also calls
-    ``meanwhile`` after each span.
+    copies, since the CUDA stream and torch's modes belong to the thread.
     """
     placed = list(in_buffer(spans))
 
     def arrived(number: int) -> None:
         _fill(*placed[number], buffer, gpus, live=False)
-        meanwhile()
 
     with _awaiting_gpus() as gpus:
-        fetch(reader, spans, buffer, arrived)
+        fetch(reader, spans, buffer, arrived, meanwhile)
 
 
 def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
