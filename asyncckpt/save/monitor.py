@@ -39,7 +39,6 @@ class SaveMonitor:
         self._last: Rendezvous | None = None
         self._pause = _IDLE_SECONDS
         self._poll_at = 0.0
-        self._was_silent = False
         self._wakeup, self._is_stopped = Flag(), False
         self._task = Task("asyncckpt-monitor", self._run)
 
@@ -65,7 +64,7 @@ class SaveMonitor:
     def sit_out_outages(self, outage: Outage) -> None:
         """Call it inside `watching`, once all ranks have arrived."""
         if self._task.is_started:  # or nothing would end the wait
-            self._was_silent = self._traffic.is_paused = outage.health.is_silent
+            self._traffic.is_paused = outage.health.is_silent
             self._traffic.watch(retry_until=outage.tolerated_until)
             self._outage = outage
             wakeup, self._wakeup = self._wakeup, Flag()
@@ -118,7 +117,6 @@ class SaveMonitor:
                     "Check the store and the way to it, or raise max_outage.",
                 )
             elif is_blocking or self._is_needed_elsewhere(rendezvous):
-                outage.health.doubts += not self._was_silent
                 traffic.given_up_for = cause
                 traffic.cancelled = (
                     OutageError,

@@ -75,6 +75,8 @@ class Outage:
 
     def begin_save(self, limit: float | None, timeout: float) -> None:
         self.limit, self.timeout, self._is_behind = limit or 0.0, timeout, False
+        if not (self.lost or self._final or self.health.is_silent):
+            self._since = None  # That outage is over, and it cost no save.
 
     def note_down(self, cause: str, quiet: float = 0.0) -> None:
         """The store is down, and has made no progress for ``quiet`` seconds."""

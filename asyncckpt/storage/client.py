@@ -237,6 +237,8 @@ def _network_fault(error: Exception) -> Fault:
                 f"{getattr(cause, 'verify_message', cause)}",
                 "Name its authority in AWS_CA_BUNDLE (S3) or SSL_CERT_FILE (others).",
             )
+        if isinstance(cause, ClientHttpProxyError) and cause.status == 407:
+            return Fault("the proxy answered 407", "Check the proxy's credentials.")
     for cause in chain_of(error):
         if isinstance(cause, ClientConnectorError):
             text = f"{cause.host}:{cause.port} cannot be reached: {cause.strerror}"

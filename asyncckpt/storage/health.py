@@ -62,9 +62,11 @@ class StoreHealth:
         self._probe: _Probe | None = None
         self._silent: _Probe | None = None  # the probe that went unanswered
         self._next_probe_at = 0.0
-        # Saves that were given up since the last commit, on a store that had seemed
-        # to be up. Each doubles the patience, in case our own uploads choke the probe.
-        self.doubts = 0
+        # How often the store seemed down and then answered. From the second time on,
+        # each doubles the time limits, in case our own uploads choke the probe.
+        self._recoveries = 0
+        self._was_down = False  # at the last check
+        self._was_slow = False  # by the shortest limits, since the last commit
 
     @property
     def is_silent(self) -> bool:
@@ -74,7 +76,7 @@ class StoreHealth:
         """Return why the store is down, if it is. Call it often, from one thread."""
         traffic, now = storage.traffic, time.monotonic()
         quiet, cause = traffic.quiet_seconds(), traffic.cause()
-        factor = 2 ** min(max(self.doubts - 1, 0), _MOST_DOUBLINGS)
+        factor = 2 ** min(max(self._recoveries - 1, 0), _MOST_DOUBLINGS)
         probe = self._probe
         if probe and probe.is_answered:
             probe = self._probe = None
@@ -84,18 +86,25 @@ class StoreHealth:
             probe = self._probe = _Probe(storage, self._name if cause else None)
             if not probe.task.start():
                 probe.is_answered = True
-        if probe and min(now - probe.began, quiet) > factor * ANSWER_SECONDS:
+        # Both are in units of their shortest time limit.
+        unanswered = min(now - probe.began, quiet) / ANSWER_SECONDS if probe else 0.0
+        failing = traffic.failing_seconds() / (QUIET_SECONDS + 2 * ANSWER_SECONDS)
+        if unanswered > factor:
             self._silent = probe
         traffic.is_paused = self.is_silent
-        is_failing = traffic.failing_seconds() > factor * (
-            QUIET_SECONDS + 2 * ANSWER_SECONDS
-        )
-        if not (traffic.is_paused or is_failing):
+        is_down = traffic.is_paused or failing > factor
+        self._was_slow |= max(unanswered, failing) > 1
+        self._recoveries += self._was_down and not is_down
+        self._was_down = is_down
+        if not is_down:
             return None
         return (probe and probe.cause) or cause or "it does not answer"
 
     def note_commit(self) -> None:
-        self.doubts, self._silent = 0, None
+        """Go back to the shortest time limits, unless this save needed longer ones."""
+        if not self._was_slow:
+            self._recoveries = 0
+        self._was_slow, self._silent = False, None
 
     def stop(self) -> None:
         if self._probe:

@@ -4,8 +4,10 @@ import errno
 import os
 import signal
 import threading
-from contextlib import ExitStack, nullcontext
+import time
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest import mock
 
 import pytest
@@ -14,7 +16,8 @@ import torch.distributed as dist
 from asyncckpt import AsyncCheckpointer, CommitUnknownError, StorageError
 from asyncckpt.errors import OutageError
 from asyncckpt.save import task
-from asyncckpt.storage import local
+from asyncckpt.save.outage import Outage
+from asyncckpt.storage import Storage, local
 from tests.faults.job import from_all, outcome_of
 from tests.runtime.helpers import Job, ended, logged, steps_in
 from tests.runtime.loop import (
@@ -203,6 +206,21 @@ def test_what_no_wait_can_mend_is_raised_at_once(minio, fault):
                 loop.checkpointer.load()
 
 
+def test_so_is_a_proxy_that_refuses_the_password():
+    class Refuse(BaseHTTPRequestHandler):
+        def do_CONNECT(self):
+            self.send_error(407)
+
+    with HTTPServer(("127.0.0.1", 0), Refuse) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        address = f"127.0.0.1:{proxy.server_port}"
+        options = {"key": "k", "secret": "s", "endpoint_url": f"https://{address}"}
+        options["config_kwargs"] = {"proxies": {"https": f"http://me:pw@{address}"}}
+        loop = Loop("s3://b/run", storage_options=options, max_outage=30)
+        with pytest.raises(StorageError, match="the proxy answered 407"):
+            loop.checkpointer.load()
+
+
 def test_a_slow_store_is_no_outage(minio):
     with FaultyProxy(minio) as proxy, quick_to_notice(1.5), logged() as lines:
         loop = patient(minio, storage_options=proxy.options, explicit=True)
@@ -212,6 +230,57 @@ def test_a_slow_store_is_no_outage(minio):
             loop.until(lambda: len(loop.saves) == 2)
     assert [save.result().step for save in loop.saves] == [1, 2]
     assert not has(lines, "down")
+
+
+@contextmanager
+def choked():
+    """Shards show no progress until they are written, and probes are answered late."""
+    write = local.LocalBackend.write
+
+    def slow_write(self, file, data, watchdog):
+        for _ in range(70 * file.name.endswith(".safetensors")):
+            watchdog.check()
+            time.sleep(0.01)
+        write(self, file, data, watchdog)
+
+    def slow_probe(self, seconds, name):
+        time.sleep(0.45)
+        return ""
+
+    with (
+        mock.patch.object(local.LocalBackend, "write", slow_write),
+        mock.patch.object(Storage, "probe", slow_probe),
+        quick_to_notice(0.15),
+    ):
+        yield
+
+
+def test_saves_commit_on_a_store_that_is_slow_to_answer_probes(tmp_path):
+    loop = Loop(tmp_path, explicit=True, max_outage=HOUR)
+    health = loop.checkpointer._run.saves.outage.health
+    with choked(), loop.checkpointer:
+        while not loop.checkpointer.metrics:
+            assert loop.steps < 10
+            loop.step()
+            until(lambda: not health.is_silent)
+
+
+@pytest.mark.long
+def test_such_a_store_does_not_set_off_one_save_after_another(tmp_path):
+    loop = Loop(tmp_path, every=10**9, max_outage=HOUR)
+    with choked(), loop.checkpointer:
+        loop.saves.append(loop.checkpointer.save(0))
+        while len(loop.saves) > loop.steps:
+            assert loop.steps < 10
+            loop.checkpointer.wait()
+            loop.step()
+
+
+def test_an_outage_that_cost_no_save_does_not_count_against_a_later_one():
+    outage = Outage("the store")
+    outage.note_down("it did not answer while old checkpoints were deleted", 7200)
+    outage.begin_save(1e-9, 300)
+    assert not outage.is_overdue
 
 
 def test_a_commit_that_was_given_up_may_land_late_and_is_not_the_newest(minio):
@@ -248,7 +317,7 @@ def test_a_window_loses_its_save_aloud_unless_it_is_repeated_or_preempted(store)
     def thaw_once_waited_for():
         def has_waited():
             waits = checkpointer._run.saves.latest.outcome.status.waits.copy()
-            return any(task.time.monotonic() > wait.since + 1 for wait in waits)
+            return any(time.monotonic() > wait.since + 1 for wait in waits)
 
         once(has_waited, lambda: thaw(store))
 
