@@ -18,6 +18,8 @@ _FIRST_WEIGHT = 1.5
 # One freak save, or a spell of explicit ones, must not stop saves for hours. So the
 # debt is at most this many times the usual cost.
 MOST_SAVES_OWED = 10
+# The first save may be that freak, and only a second one can show it.
+LONGEST_FIRST_GAP_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Budget:
             if len(meter.quiet_steps) < _FIRST_STEPS:
                 return math.inf
             return meter.origin + _GUESSED_SECONDS / self.share
+        if not meter.is_measured:
+            return math.inf
         costs, paid_at = [save.seconds / self.share for save in saves], -math.inf
         for index, (save, cost) in enumerate(zip(saves, costs, strict=True)):
             usual = median_low(costs[max(index - 2, 0) : index + 1])
@@ -41,4 +45,6 @@ class Budget:
             if save.is_first:
                 paid_at = max(paid_at, meter.origin + _FIRST_WEIGHT * cost)
             paid_at = min(paid_at, save.started + MOST_SAVES_OWED * usual)
+        if (last := saves[-1]).is_first:
+            return min(paid_at, last.started + last.seconds + LONGEST_FIRST_GAP_SECONDS)
         return paid_at

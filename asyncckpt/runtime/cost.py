@@ -18,6 +18,10 @@ _FEWEST_FOR_MEDIAN = 3
 # A job's first steps are slow, so they are forgotten once this many follow its save.
 _REPLACE_FIRST_STEPS = 4
 _SAVES_KEPT = 16
+# A save is measured after one quiet step for so many beside it, or `_FEWEST_COMPARED`.
+_BESIDE_PER_QUIET_STEP = 4
+# So many standard errors of a slow-down are left for the next save to confirm.
+_DEFERRED_ERRORS = 0.5
 
 
 @dataclass
@@ -49,13 +53,24 @@ class CostMeter:
         self._held = 0.0  # the seconds of the current step that are counted already
         self._is_beside_save = False
         self._quiet_since_save = 0
-        # Noise makes some saves seem to speed steps up. That is set against the next
-        # save, or the sum would count the noise in one direction only.
-        self._credit = self._next_credit = 0.0
+        # Noise makes saves seem to slow steps down, or to speed them up. That part is
+        # carried to the next save, so noise cancels out and a real slow-down adds up.
+        self._carried = self._to_carry = 0.0
 
     @property
     def lost(self) -> float:
         return self._earlier + sum(save.seconds for save in self.saves[-1:])
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether enough quiet steps have followed the latest save.
+
+        Without them, a slow store's saves would all be compared with the same few old
+        steps, and an error in those would be repeated for good.
+        """
+        beside = len(self.saves[-1].steps) if self.saves else 0
+        wanted = min(beside // _BESIDE_PER_QUIET_STEP, _FEWEST_COMPARED)
+        return self._quiet_since_save >= wanted
 
     def share_lost(self, now: float) -> float:
         return min(self.lost / (now - self.origin), 1.0) if now > self.origin else 0.0
@@ -71,7 +86,7 @@ class CostMeter:
         if self.saves and self._quiet_since_save < self._compared():
             self._estimate()
         save = SaveCost(now, is_first=not self.saves)
-        self._earlier, self._credit = self.lost, self._next_credit
+        self._earlier, self._carried = self.lost, self._to_carry
         self.saves = [*self.saves[1 - _SAVES_KEPT :], save]
         self._is_beside_save, self._quiet_since_save = True, 0
         return save
@@ -118,10 +133,12 @@ class CostMeter:
         steps = _without_stall(save.steps, save.stall - save.in_call, usual)
         is_enough = len(steps) >= _FEWEST_FOR_MEDIAN
         kept = _without_pauses(steps, max(usual, is_enough * median_low(steps)))
-        excess = (fmean(kept or [usual]) - usual) * len(steps) + self._credit
-        noise = math.sqrt(fmean((s - usual) ** 2 for s in quiet) * len(steps))
-        save.slowdown = min(max(excess, 0.0), save.flight)
-        self._next_credit = max(min(excess, 0.0), -2 * noise)
+        excess = (fmean(kept or [usual]) - usual) * len(steps) + self._carried
+        variance = fmean((seconds - usual) ** 2 for seconds in quiet)
+        error = math.sqrt(variance * len(steps) * (1 + len(steps) / len(quiet)))
+        clear = max(excess - _DEFERRED_ERRORS * error, 0.0)
+        save.slowdown = min(clear, save.flight)
+        self._to_carry = max(excess - clear, -2 * error)
 
 
 def _without_pauses(steps: list[float], typical: float) -> list[float]:

@@ -124,7 +124,7 @@ class Schedule:
         return due
 
     def stop(self) -> None:
-        self._listening, self._budget = False, None
+        self._listening, self._seconds, self._budget = False, None, None
         self._handlers.stop_listening(self._listener)
         self.stop_trigger()
         self.warn_if_unanswered()
@@ -188,7 +188,7 @@ class Schedule:
             return SaveReason(signal, is_behind=True)
         delay = max(self._affordable_at - now, 0.0) if self._budget else 0.0
         if delay == math.inf:
-            return SaveReason(signal, is_busy=True)
+            return SaveReason(signal, delay=None)
         is_time = bool(self._seconds and now - self._since >= self._seconds)
         is_due = is_time or bool(self._budget and self._is_rank_0)
         return SaveReason(signal, is_due, delay=delay)

@@ -29,7 +29,8 @@ class SaveReason(NamedTuple):
     is_due: bool = False  # by rank 0's clock or budget
     is_behind: bool = False  # after an outage, whatever the budget
     is_busy: bool = False  # with the save before
-    delay: float = 0.0  # the seconds until this rank's budget allows one
+    # The seconds until this rank's budget allows one, or None while it cannot tell.
+    delay: float | None = 0.0
 
     @property
     def is_wanted(self) -> bool:
@@ -42,8 +43,9 @@ def delay_of(reasons: list[SaveReason]) -> float | None:
         return None
     if any(reason.is_behind for reason in reasons):
         return 0.0
-    if any(reason.is_due for reason in reasons):
-        return max(reason.delay for reason in reasons)
+    delays = [reason.delay for reason in reasons if reason.delay is not None]
+    if len(delays) == len(reasons) and any(reason.is_due for reason in reasons):
+        return max(delays)
     return None
 
 
@@ -92,7 +94,8 @@ class SaveTrigger:
         self._store = job_store()
         self._stopped = Flag()
         self._answered: bytes | None = None
-        self._not_before, self._retry_seconds = 0.0, _SHORTEST_RETRY_SECONDS
+        self._retry_at, self._retry_seconds = 0.0, _SHORTEST_RETRY_SECONDS
+        self._affordable_at = 0.0  # by every rank's budget, as of the last rendezvous
         self.error: CheckpointError | None = None
         self._task = Task("asyncckpt-watch", self._run)
 
@@ -126,7 +129,9 @@ class SaveTrigger:
 
     def _is_called(self) -> bool:
         client, request = self.peers.client, f"{self._channel}/request"
-        reason, is_put_off = self._reason(), time.monotonic() < self._not_before
+        reason, now = self._reason(), time.monotonic()
+        is_in_debt = now < self._affordable_at and not reason.is_behind
+        is_put_off = is_in_debt or now < self._retry_at
         wanted = reason.signal is not None or (reason.is_wanted and not is_put_off)
         if self.peers.rank == 0:
             if asked := client.peek(request):
@@ -164,11 +169,14 @@ class SaveTrigger:
         self._put_off(0.0 if signal else delay)
 
     def _put_off(self, seconds: float | None) -> None:
-        """Each meeting holds training up a little, so ask less and less often."""
-        retry, self._retry_seconds = self._retry_seconds, _SHORTEST_RETRY_SECONDS
+        """Each rendezvous holds training up a little, so ask less and less often."""
+        now, retry = time.monotonic(), self._retry_seconds
         if seconds is None:
-            seconds, self._retry_seconds = retry, min(2 * retry, _LONGEST_RETRY_SECONDS)
-        self._not_before = time.monotonic() + seconds
+            self._retry_at = now + retry
+            self._retry_seconds = min(2 * retry, _LONGEST_RETRY_SECONDS)
+        else:
+            self._affordable_at = now + seconds
+            self._retry_seconds = _SHORTEST_RETRY_SECONDS
 
 
 def _decide(reports: list[_Report]) -> _Decision:

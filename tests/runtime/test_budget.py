@@ -3,12 +3,13 @@
 import random
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncckpt.runtime.budget import MOST_SAVES_OWED, Budget
+from asyncckpt.runtime.budget import LONGEST_FIRST_GAP_SECONDS, MOST_SAVES_OWED, Budget
 from asyncckpt.runtime.cost import CostMeter
 
 few = settings(max_examples=25)
@@ -146,6 +147,25 @@ def test_explicit_saves_are_paid_for():
         job.save(Save(1))
     job.train_for(1, Save(1))
     assert job.starts[-1] - job.starts[2] == pytest.approx(4 * 50, abs=1)
+
+
+def test_noisy_steps_beside_a_slow_store_neither_hide_its_cost_nor_invent_one():
+    def jobs(drag):
+        for seed in range(12):
+            job = Job(0.02, step=0.1, noise=0.4, seed=seed)
+            job.train_for(12, Save(0.05, flight=8, drag=drag))
+            yield job
+
+    assert max(job.lost / job.now for job in jobs(drag=0.08)) < 0.045
+    assert max(fmean(job.gaps()) for job in jobs(drag=0)) < 16
+
+
+def test_a_freak_first_save_does_not_stop_saves_for_hours():
+    job = Job(0.02, step=10)
+    job.train_for(1, Save(600))
+    job.train_for(3, Save(1))
+    assert job.gaps()[0] <= 600 + LONGEST_FIRST_GAP_SECONDS + 10
+    assert max(job.gaps()[1:]) <= MOST_SAVES_OWED * 50 + 10
 
 
 @pytest.mark.parametrize("stalls", [[600], [1] * 100], ids=["freak", "spell"])

@@ -1,5 +1,6 @@
 """``maybe_save`` by time or by share, with real ranks: it never waits for a save."""
 
+import math
 import time
 from contextlib import nullcontext
 from datetime import timedelta
@@ -53,6 +54,28 @@ def wait_for_the_poorest_rank(path):
 
 def test_the_rank_with_the_highest_cost_sets_the_pace(tmp_path):
     run_ranks(2, wait_for_the_poorest_rank, tmp_path)
+
+
+def catch_up_while_in_debt(path):
+    allowed = time.monotonic() + 3600 * dist.get_rank()
+    with mock.patch.object(Budget, "due_at", return_value=allowed) as due_at:
+        loop = Loop(path, every="2%", max_outage=3600)
+        run = loop.checkpointer._run
+        loop.step()
+        running = run.schedule._trigger
+        loop.until(lambda: running._affordable_at > time.monotonic() + 600)
+        if dist.get_rank():
+            due_at.return_value = math.inf  # as while it measures a save's cost
+        loop.step()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            run.saves.outage.note_down("it did not answer")
+        loop.until(lambda: loop.saves)
+        loop.checkpointer.close()
+
+
+def test_no_ranks_budget_holds_back_the_save_after_an_outage(tmp_path):
+    run_ranks(2, catch_up_while_in_debt, tmp_path)
 
 
 def save_after_an_agreement(path):
