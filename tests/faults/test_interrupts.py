@@ -1,5 +1,6 @@
 """Interrupts each call at every point in turn, and checks the promises after each."""
 
+import errno
 import faulthandler
 import gc
 import itertools
@@ -11,6 +12,7 @@ import signal
 import sys
 import threading
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +27,7 @@ from asyncckpt.runtime.process import process
 from tests.faults.interrupter import Interrupter, one_in
 from tests.faults.job import LONG, UNTOUCHED, Job, from_all, outcome_of
 from tests.runtime.helpers import steps_in
+from tests.runtime.loop import quick_to_notice
 from tests.support.programs import until
 from tests.support.ranks import run_ranks
 from tests.support.staging import copying_late, window_if
@@ -46,6 +49,8 @@ class Case:
     def __init__(self, job, path, overlap):
         self.job, self.path = job, path
         options = {"overlap": overlap, "every": 1, "preemption_signals": ["SIGUSR1"]}
+        if overlap:  # So each call is swept both with and without it.
+            options["max_outage"] = 3600
         self.patient = job.checkpointer(path, **options)
         # The interrupted rank may never arrive.
         self.hasty = job.checkpointer(path, arrival_timeout=0.5, **options)
@@ -62,6 +67,25 @@ class Case:
         self._save_and_train()
         self.job.become(2)
         yield lambda: self.hasty.save(2)
+
+    @contextmanager
+    def save_in_outage(self):
+        """It has to give up the save before, which is waiting for the disk."""
+        gone = mock.patch.object(os, "pwritev", side_effect=OSError(errno.EIO, "gone"))
+        with quick_to_notice(0.01), gone:
+            self._save_and_train()
+            self.job.become(2)
+            yield lambda: self.hasty.save(2)
+
+    @contextmanager
+    def budget(self):
+        """Steps that count what a save has cost, and cannot afford the next."""
+        frugal = self.job.checkpointer(self.path, every="0.0001%")
+        frugal.maybe_save(0)
+        self._save_and_train()
+        frugal.maybe_save(1)
+        self.patient.wait()
+        yield lambda: [frugal.maybe_save(1) for _ in range(2)]
 
     @contextmanager
     def step(self):
@@ -215,6 +239,15 @@ def test_a_job_goes_on_after_an_interrupt_at_any_point(
     arguments = window, sweep, tmp_path, [call], overlap, sample
     swept = run_ranks(ranks, with_window_if, *arguments, timeout=7000)
     print(call, overlap, "points on each rank:", [len(each[call]) for each in swept])
+    assert all(each[call] for each in swept)
+
+
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("call", "sample"), [("budget", 31), ("save_in_outage", 151)])
+def test_so_it_does_under_a_budget_and_in_an_outage(tmp_path, call, sample, ranks):
+    arguments = False, sweep, tmp_path, [call], True, 1 if LONG else sample
+    swept = run_ranks(ranks, with_window_if, *arguments, timeout=7000)
     assert all(each[call] for each in swept)
 
 
