@@ -99,11 +99,13 @@ def start(
     the other ranks, which would otherwise wait for this rank's files.
     """
     task = SaveTask(context, _finish)
-    with always(task.start):
+    with always(task.end_call):
         try:
             task.step = whole_number(step, "step")
             _take_snapshot(task, _freeze(metadata, context.options))
         except BaseException as error:
+            if task.is_handed_over:  # by a signal handler, which then raised this
+                raise
             task.failure.error = failed = as_checkpoint_error(error)
             logger.error("[rank %d] save(%r) failed: %s", task.rank, step, failed)
             if isinstance(error, Exception):

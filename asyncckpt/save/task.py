@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
+import sys
 import threading
 import time
 import traceback
@@ -142,7 +143,7 @@ class SaveTask:
     """One save's progress, and the thread on which ``work`` finishes it.
 
     The training thread fills it in step by step. So wherever an error or an interrupt
-    stops that, `start` knows what to write or to clean up.
+    stops that, `end_call` knows what to write or to clean up.
     """
 
     def __init__(self, context: SaveContext, work: Callable[[SaveTask], None]) -> None:
@@ -167,7 +168,8 @@ class SaveTask:
         self._turn = context.peers.last_arrival if context.peers.size > 1 else None
         self._store = job_store()
         self._arrived, self._pruned = Flag(), Flag()
-        self._is_followed = self._is_handed_over = self._is_given_up = False
+        self.is_handed_over = False  # whether the call has done its part
+        self._is_followed = self._is_given_up = False
         self._patience = math.inf  # with an outage, while training waits for the copies
         self._caller = threading.get_ident()
         self._thread = Task(_THREAD, lambda: self._run(work))
@@ -184,13 +186,16 @@ class SaveTask:
 
     def hand_over(self, staged: Staged) -> None:
         """Start the thread, and stay until the state is safe from change."""
-        self.staged, stager = staged, staged.stager
+        self.staged = staged
         # A window holds training up for the store. To give it up in an outage gains
         # nothing if training has ended, or has not moved since the last was given up.
         is_repeat = self.step == self._saves.outage.lost_step
         if staged.plan.slot_bytes and not (self.context.options.is_last or is_repeat):
             self._patience = 0
-        has_thread = self._start_thread()
+        self._finish_copying(staged)
+
+    def _finish_copying(self, staged: Staged) -> None:
+        stager, has_thread = staged.stager, self._start_thread()
         stager.copy_rest()
         if has_thread:
             with self._awaiting_copies(f"save({self.step})"):
@@ -199,23 +204,38 @@ class SaveTask:
         stager.seal()
         if not has_thread:  # better a stall than no save
             self._thread.run_here()
-        self._is_handed_over = True
-        if self._is_given_up:  # by a signal handler that has called the checkpointer
-            raise self.call_error()
+        self.is_handed_over = True
 
     def start(self) -> None:
+        """See that the save runs to its end. Call it before waiting for that."""
+        if self.is_handed_over or (
+            threading.get_ident() != self._caller and self._thread.is_started
+        ):
+            return
+        if (staged := self.staged) and self._is_inside_hand_over():
+            self._finish_copying(staged)
+        else:  # A burst of interrupts has kept the call from ending it.
+            self.end_call()
+
+    def end_call(self) -> None:
         """Give up a save that was not handed over, and see that the thread runs.
 
         After an interrupt, call it again: the thread runs only once.
         """
-        if threading.get_ident() != self._caller and self._thread.is_started:
-            return  # The call may still be going on.
-        if not (self._is_handed_over or self.outcome.known.is_set()):
+        if not (self.is_handed_over or self.outcome.known.is_set()):
             self._is_given_up = self._saves.last_failed = True
             if stager := self.stager:
                 stager.give_up(self.call_error())
         if not self._start_thread():
             self._thread.run_here()
+
+    def _is_inside_hand_over(self) -> bool:
+        """Whether this is a signal handler, under which the call is standing still."""
+        return any(
+            frame.f_code is SaveTask.hand_over.__code__
+            and frame.f_locals["self"] is self
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        )
 
     def _start_thread(self) -> bool:
         if self._thread.is_started or self._thread.is_over:

@@ -3,7 +3,7 @@
 A write through ``.data`` or NumPy moves no version counter. So a digest of each tensor
 is taken at the call, and compared with the staged bytes before the commit. A GPU sums
 its whole state in milliseconds. On the host that would take nearly as long as the copy,
-so there the digest is a sample.
+so there the digest is a sample, except for a window, which is copied for far longer.
 """
 
 from __future__ import annotations
@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncckpt.format.dtypes import ITEMSIZE
-from asyncckpt.format.pieces import State, TensorInfo
-from asyncckpt.interrupts import Mutex
+from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.staging.plan import BufferPlan
 
 LINE_BYTES = 64  # what is read at each sampled place: a cache line
@@ -32,22 +31,20 @@ Extent = tuple[int, int]
 
 
 class Versions:
-    """The watched tensors' version counters, which show a change made through torch."""
+    """Named tensors' version counters, which show a change made through torch."""
 
-    def __init__(self, state: State) -> None:
-        self._watched, state.watched = state.watched, []
-        self._seen = [tensor._version for _, tensor in self._watched]
-        self._changed: list[str] | None = None
-        self._lock = Mutex()
+    def __init__(self, watched: list[tuple[str, Tensor]]) -> None:
+        self._seen = watched, [tensor._version for _, tensor in watched]
+        # Its `setdefault` is atomic. A lock could be held under a signal handler.
+        self._first: dict[None, list[str]] = {}
 
     def changed(self) -> list[str]:
         """Return the tensors that had changed when this was first called."""
-        with self._lock:
-            if self._changed is None:
-                pairs = zip(self._watched, self._seen, strict=True)
-                self._changed = [n for (n, t), seen in pairs if t._version != seen]
-                self._watched = []
-            return self._changed
+        pairs = zip(*self._seen, strict=True)
+        found = [name for (name, tensor), seen in pairs if tensor._version != seen]
+        found = self._first.setdefault(None, found)
+        self._seen = [], []
+        return found
 
 
 class Words(NamedTuple):

@@ -112,7 +112,8 @@ class Batches:
                 found[traits.devices[copy.source], is_deferred].append(copy)
             self.of_file.append([Batch(file, *key, found[key]) for key in found])
         self.all = [batch for batches in self.of_file for batch in batches]
-        self.sampled = [b for b in self.all if b.is_deferred and not b.is_on_gpu]
+        on_host = [b for b in self.all if b.is_deferred and not b.is_on_gpu]
+        self.sampled = [] if plan.slot_bytes else on_host  # The others get checksums.
         extents = [(c.to, c.to + c.nbytes) for b in self.sampled for c in b.copies]
         self.sampler = changes.Sampler(plan, extents) if extents else None
         self._targets = WeakKeyDictionary[Buffer, dict[Batch, list[Tensor]]]()

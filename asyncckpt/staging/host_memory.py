@@ -171,12 +171,13 @@ def _mappable() -> int:
 def _await_wishes(ranks: int) -> list[_Listed]:
     """Return all claims, once the other ranks have had time to say what they need.
 
-    A buffer that a rank holds already says nothing, since it may want a larger one.
+    A buffer that a rank holds says nothing, since it may want a larger one. A rank
+    that has what it needs wishes for 0 bytes.
     """
     deadline = time.monotonic() + _CLAIM_WAIT_SECONDS
-    before = listed = _listed_claims()
+    listed = _listed_claims()
     while time.monotonic() < deadline:
-        heard = {claim.pid for claim in listed if claim.is_wish or claim not in before}
+        heard = {claim.pid for claim in listed if claim.is_wish}
         if len(heard | {os.getpid()}) >= ranks or not listed:
             break
         time.sleep(0.01)
@@ -194,7 +195,7 @@ def _fair_part(nbytes: int, ranks: int, listed: list[_Listed]) -> tuple[int, int
     filled = held.total() - sum(itertools.starmap(_unfilled, held.items()))
     room = available() + filled
     # A rank that has not been heard from may be late, and as large as this one.
-    absent = max(ranks - 1 - len({claim.pid for claim in others}), 0)
+    absent = max(ranks - 1 - len({c.pid for c in others if c.is_wish}), 0)
     wishes = [claim.nbytes for claim in others if claim.is_wish] + [nbytes] * (
         1 + absent
     )

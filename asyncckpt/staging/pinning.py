@@ -6,7 +6,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 
 import torch
@@ -118,6 +118,16 @@ def split(host: Tensor, gpu: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         cut = host.shape[dim] // 2
     for at, length in ((0, cut), (cut, host.shape[dim] - cut)):
         yield from split(host.narrow(dim, at, length), gpu.narrow(dim, at, length))
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a temporary whose bytes are its values in order."""
+    return tensor.contiguous().resolve_conj().resolve_neg()
+
+
+def in_background(device: torch.device) -> AbstractContextManager[None]:
+    """Let a thread of ours work with tensors on ``device``, of whatever type."""
+    return outside_capture(device) if device.type == "cuda" else nullcontext()
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -50,7 +49,7 @@ class _Group:
             self._copied = torch.cuda.current_stream(device).record_event()
 
     def hashes(self, timeout: float) -> dict[str, int]:
-        with pinning.outside_capture(self._device) if self._copied else nullcontext():
+        with pinning.in_background(self._device):
             if self._copied:
                 cuda.await_event(self._copied, self._device, timeout)
             data = self._host.numpy().tobytes()

@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 from asyncckpt.errors import CheckpointError, UsageError, format_truncated
-from asyncckpt.format.pieces import State
-from asyncckpt.staging import changes, cuda, pinning
+from asyncckpt.format.pieces import EXACT_KINDS, State
+from asyncckpt.staging import changes, cuda, host_memory, pinning
 from asyncckpt.staging.buffers import Buffer, pool
+from asyncckpt.staging.checksums import Checksums
 from asyncckpt.staging.copies import Batch, batches_of
 from asyncckpt.staging.plan import BufferPlan
 from asyncckpt.staging.replicas import ReplicaSample
@@ -54,8 +55,11 @@ class Stager(ABC):
         self._filler: Task | None = None
         # What the deferred copies must turn out to hold.
         self._sample: changes.Sample | None = None
-        self._checksums: dict[Batch, cuda.Checksums] = {}
-        self._versions = changes.Versions(state)
+        self._checksums: dict[Batch, Checksums] = {}
+        self._versions, state.watched = changes.Versions(state.watched), []
+        self._in_call = changes.Versions([])
+        # It tells a rank that is short of memory that this one has all it needs.
+        self._content = host_memory.Claim(0, is_wish=True)
 
     # The methods below run on the training thread.
 
@@ -63,6 +67,8 @@ class Stager(ABC):
         """Note the state as it is, and make the first copies."""
         state, batches = self.state, self._batches
         gpus = {batch.device for batch in batches.all if batch.is_on_gpu}
+        if self._is_long:  # Signal handlers will run in the middle of the copy.
+            self._in_call = changes.Versions(_unfenced_weights(state))
         with torch.no_grad():
             self.replicas = ReplicaSample(state.replicas)
             cuda.await_offloads(
@@ -71,8 +77,8 @@ class Stager(ABC):
             for batch in batches.all:
                 views = batch.views(state.sources, detached=self._is_late(batch))
                 self._views[batch] = views
-                if batch.is_deferred and batch.is_on_gpu:
-                    self._checksums[batch] = cuda.Checksums(batch.copies, views)
+                if batch.is_deferred and (batch.is_on_gpu or not batches.sampler):
+                    self._checksums[batch] = Checksums(batch.copies, views)
             if batches.sampler:
                 sampled = [v for batch in batches.sampled for v in self._views[batch]]
                 self._sample = batches.sampler.take(sampled)
@@ -89,6 +95,7 @@ class Stager(ABC):
 
     def seal(self) -> None:
         """Confirm that `save` has kept the state still until now. No commit without."""
+        self._in_call.changed()
         self._call_ended.set()
 
     def give_up(self, error: CheckpointError | None = None) -> None:
@@ -120,7 +127,8 @@ class Stager(ABC):
 
         self._filler = Task("asyncckpt-stage", fill)
         if not self._filler.start():
-            self._filler.run_here()
+            self._filler = None
+            fill()
 
     @abstractmethod
     def read(self, file: int, start: int, stop: int) -> Iterator[memoryview]:
@@ -145,6 +153,12 @@ class Stager(ABC):
         self._await(self._call_ended)
         if names := self._versions.changed():
             raise _changed(names)
+        if names := self._in_call.changed():
+            raise UsageError(
+                f"{format_truncated(names, 3)} changed while save was copying the "
+                "state, so nothing was saved. No signal handler or other thread may "
+                "change weights or moments during that call."
+            )
 
     def release(self, *, in_use: bool = False) -> None:
         """Give the buffer back, unless an abandoned request may still read it."""
@@ -154,14 +168,16 @@ class Stager(ABC):
         self._call_ended.wait(self._timeout)
         if self._filler:
             self._filler.join()
+        self._content.withdraw()
         self._versions.changed()
+        self._in_call.changed()
         self._views, self._error, self._sample = {}, None, None
         self.state.sources, self.state.replicas = [], []
-        with suppress(CheckpointError):
+        with suppress(Exception):  # After a CUDA error, every call raises it again.
             for number in () if self._gpu_is_stuck else self.order:
                 self._await_gpus(number, _LAST_WAIT_SECONDS)
-        while self._checksums and not self._gpu_is_stuck:
-            self._checksums.popitem()[1].discard()
+            while self._checksums and not self._gpu_is_stuck:
+                self._checksums.popitem()[1].discard()
         self.buffer = None
         if self._gpu_is_stuck:  # The pool keeps the buffer mapped until it is not.
             return
@@ -170,6 +186,11 @@ class Stager(ABC):
             buffer.free()  # its views keep the memory for as long as they last
         else:
             pool.give_back(buffer)
+
+    @property
+    @abstractmethod
+    def _is_long(self) -> bool:
+        """Whether the call's copies go on while the first files are written."""
 
     @abstractmethod
     def _is_late(self, batch: Batch) -> bool:
@@ -230,7 +251,7 @@ class Stager(ABC):
         while pending:
             try:
                 seconds = pending[-1].wait(timeout)
-            except CheckpointError:
+            except Exception:
                 self._gpu_is_stuck = True
                 raise
             self.stall += seconds
@@ -264,6 +285,16 @@ class Stager(ABC):
         except BaseException as error:
             self._stop(error)
             raise
+
+
+def _unfenced_weights(state: State) -> list[tuple[str, Tensor]]:
+    names = {
+        piece.source: piece.tensor.name
+        for piece in state.pieces
+        if piece.tensor.kind in EXACT_KINDS and not piece.fenced
+    }
+    found = ((name, state.sources[source]) for source, name in names.items())
+    return [each for each in found if not each[1].is_inference()]  # Those count none.
 
 
 def _changed(names: list[str]) -> UsageError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -30,12 +29,12 @@ class WholeShare(Stager):
         super().__init__(state, plan, buffer, timeout)
         self.order = range(len(plan.files))
         on_host = [batch for batch in self._batches.all if not batch.is_on_gpu]
-        self._now = deque(batch for batch in on_host if not batch.is_deferred)
+        self._now = [batch for batch in on_host if not batch.is_deferred]
         self._deferred = [batch for batch in on_host if batch.is_deferred]
         self._targets: dict[Batch, list[Tensor]] = {}
 
     def copy_rest(self) -> None:
-        self._copy_now(len(self._now))
+        self._copy_now(self._now)
 
     def read(self, file: int, start: int, stop: int) -> Iterator[memoryview]:
         yield self._await_file(file)[start:stop]
@@ -43,6 +42,11 @@ class WholeShare(Stager):
     def release(self, *, in_use: bool = False) -> None:
         super().release(in_use=in_use)
         self._targets = {}
+
+    @property
+    def _is_long(self) -> bool:
+        # The writer takes the GIL from the call, which pays only beside long copies.
+        return sum(batch.nbytes for batch in self._now) > shards.FILE_BYTES
 
     def _is_late(self, batch: Batch) -> bool:
         return batch.is_deferred
@@ -63,9 +67,7 @@ class WholeShare(Stager):
             cuda.follow_training(device)
         for batch in (each for each in on_gpu if each.is_deferred):
             self._copy_in_place(batch)
-        # The writer takes the GIL from this thread, which pays only beside long copies.
-        is_long = sum(batch.nbytes for batch in self._now) > shards.FILE_BYTES
-        self._copy_now(1 if is_long else len(self._now))
+        self._copy_now(self._now[:1] if self._is_long else self._now)
 
     def _fill_ahead(self) -> None:
         if self._deferred:
@@ -79,11 +81,12 @@ class WholeShare(Stager):
         shard, start = self.plan.files[number]
         return self._buffer.bytes[start : start + shard.size]
 
-    def _copy_now(self, count: int) -> None:
-        with always(partial(setattr, self, "_call_is_copying", False)):
+    def _copy_now(self, batches: list[Batch]) -> None:
+        """Copy those that are not copied yet. A signal handler may call it again."""
+        with always(partial(setattr, self, "_call_is_copying", self._call_is_copying)):
             self._call_is_copying = True
-            for _ in range(count):
-                self._copy_in_place(self._now.popleft())
+            for batch in batches:
+                self._copy_in_place(batch)
 
     def _copy_in_place(self, batch: Batch) -> None:
         self._copy(batch, self._targets.get(batch, []), beside=batch.is_deferred)

@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from queue import SimpleQueue
 
 import torch
 from torch import Tensor
@@ -38,7 +38,8 @@ def slot_bytes(window: int) -> int:
 class Window(Stager):
     """The buffer is cut into slots. When a file is written, the next takes its slot.
 
-    The background makes every copy, while training is held in `save` or at the fence.
+    One background thread makes every copy, while training is held in `save` or at the
+    fence. Each thread that copies would start its own team of torch's threads.
     """
 
     def __init__(
@@ -58,7 +59,8 @@ class Window(Stager):
         self._slots = range(0, nbytes - plan.slot_bytes + 1, plan.slot_bytes)
         self._first = set(self.order[: len(self._slots)])  # filled before any write
         self._slot_of: dict[int, int] = {}
-        self._filling = threading.Lock()  # so that files are filled in order
+        self._free: SimpleQueue[int | None] = SimpleQueue()  # None ends the filling
+        self._filling = threading.Lock()  # The writers fill if no thread is to be had.
         self._scratch: Buffer | None = None
 
     def await_urgent(self) -> None:
@@ -75,8 +77,12 @@ class Window(Stager):
             yield self._fetch(view)
 
     def release(self, *, in_use: bool = False) -> None:
-        super().release(in_use=in_use)
+        super().release()  # `_reuse` says why an abandoned upload does not matter.
         self._scratch = None
+
+    @property
+    def _is_long(self) -> bool:
+        return True
 
     def _is_late(self, batch: Batch) -> bool:
         return True
@@ -89,6 +95,14 @@ class Window(Stager):
     def _fill_ahead(self) -> None:
         for slot in self._slots:
             self._fill_next(slot)
+        while self._filler and self._waiting:
+            if (free := self._free.get()) is None:
+                return
+            self._fill_next(free)
+
+    def _stop(self, error: BaseException | None = None) -> None:
+        super()._stop(error)
+        self._free.put(None)
 
     def _await_staged(self, files: Sequence[int]) -> None:
         """The save's own deadlines end this wait, since a failure sets every flag."""
@@ -105,7 +119,7 @@ class Window(Stager):
     def _reuse(self, number: int) -> None:
         # An upload that was given up may still read the slot. It has a name of its own,
         # which no index holds.
-        self._fill_next(self._slot_of.pop(number))
+        (self._free.put if self._filler else self._fill_next)(self._slot_of.pop(number))
 
     def _fill_next(self, slot: int) -> None:
         with self._filling:
@@ -115,7 +129,7 @@ class Window(Stager):
             shard, start = self.plan.files[number]
             buffer.bytes[slot : slot + len(shard.header)] = shard.header
             for batch in self._batches.of_file[number]:
-                with _on(batch.device):
+                with pinning.in_background(batch.device):
                     self._copy(batch, batch.targets(buffer, slot - start), beside=True)
             self._slot_of[number] = slot
             self._filled[number].set()
@@ -140,7 +154,7 @@ class Window(Stager):
     def _fetch(self, view: Tensor) -> memoryview:
         scratch = self._scratch = self._scratch or pool.allocate(_READ_BYTES)
         target = scratch.typed(view.dtype)[: view.numel()].view(view.shape)
-        with torch.no_grad(), _on(view.device):
+        with torch.no_grad(), pinning.in_background(view.device):
             if view.device.type == "cuda":
                 pinning.pin(scratch, view.device)
                 copying = cuda.Copying(view.device, [target], [view], beside=True)
@@ -151,8 +165,3 @@ class Window(Stager):
             else:
                 target.copy_(view)
         return scratch.bytes[: target.nbytes]
-
-
-def _on(device: torch.device) -> AbstractContextManager[None]:
-    """Let a background thread copy from ``device``."""
-    return pinning.outside_capture(device) if device.type == "cuda" else nullcontext()

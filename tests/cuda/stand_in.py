@@ -48,7 +48,7 @@ class OnGpu(torch.Tensor):
 
 _WITHOUT_KERNEL = {
     "__get__", "__getitem__", "as_strided", "detach", "is_conj",
-    "is_contiguous", "is_neg", "narrow", "numel", "storage_offset",
+    "is_contiguous", "is_inference", "is_neg", "narrow", "numel", "storage_offset",
     "stride", "view",
 }  # fmt: skip
 
@@ -224,6 +224,8 @@ class Gpu:
             self.calls.append(f"copy on {stream.name}")
         if not (target.is_contiguous() and source.is_contiguous()):
             self.largest_temporary = max(self.largest_temporary, host.nbytes)
+            if threading.current_thread() is not threading.main_thread():
+                self.make_unsafe_call()  # The temporary may need a cudaMalloc.
         if host is target:  # torch would mend these on the host, too early
             assert not source.is_conj()
             assert not source.is_neg()

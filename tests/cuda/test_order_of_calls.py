@@ -2,19 +2,22 @@
 
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
-from asyncckpt import CheckpointError, UsageError
+from asyncckpt import AsyncCheckpointer, CheckpointError, UsageError
 from asyncckpt.format.pieces import Piece, State, TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.format.rules import Rule
+from asyncckpt.save import pipeline
 from asyncckpt.save.plan import Planner
 from asyncckpt.staging import pinning
 from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.staging.whole_share import WholeShare
-from tests.cuda.stand_in import DEVICE, OnGpu, Pinned
+from tests.cuda.stand_in import DEVICE, Event, OnGpu, Pinned
 from tests.staging.test_buffers import await_warming
 from tests.staging.test_stagers import contents
 from tests.support.staging import files_of, staged
@@ -39,7 +42,7 @@ class Job:
 
         fill() if name == "moment" else self.gpu.enqueue(fill)
 
-    def save(self, overlap=False, **options):
+    def state(self, overlap=False):
         state = State(groups=[(0,)])
         for number, (name, data) in enumerate(self.memory.items()):
             tensor = TensorInfo(name, "float32", SHAPE, name, Rule())
@@ -48,7 +51,10 @@ class Job:
             state.sources.append(data if name == "moment" else data.as_subclass(OnGpu))
         if overlap:
             state.watched = [("weight", self.memory["weight"])]
-        snapshot = staged(state, planner=self.planner, **options)
+        return state
+
+    def save(self, overlap=False, **options):
+        snapshot = staged(self.state(overlap), planner=self.planner, **options)
         self.before_step = snapshot.fence if overlap else None
         return snapshot
 
@@ -259,20 +265,31 @@ def test_an_offload_that_is_still_on_the_stream_is_waited_for(gpu):
     assert gpu.calls[0] == "host waits for training"
 
 
-def test_a_snapshot_that_fails_half_way_gives_its_buffer_back(gpu, monkeypatch):
-    begun = []
+def save_through(job, path):
+    """A real save of this job's memory."""
+    checkpointer = AsyncCheckpointer({"model": nn.Linear(1, 1)}, path)
+    pool.stop_warming()
+    with mock.patch.object(pipeline, "capture", return_value=job.state()):
+        return checkpointer, checkpointer.save(1)
 
-    def interrupt(stager):
-        begun.append(stager)
-        raise KeyboardInterrupt
 
-    monkeypatch.setattr(WholeShare, "copy_rest", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        Job(gpu).save()
-    begun[0].give_up()
-    begun[0].release()
-    assert pool.idle_bytes
+def test_a_call_that_fails_half_way_gives_its_buffer_back(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(WholeShare, "copy_rest", mock.Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):
+        save_through(Job(gpu), tmp_path)
+    AsyncCheckpointer({"model": nn.Linear(1, 1)}, tmp_path).wait()
+    assert "copy on training" in gpu.calls
+    assert sum(gpu.pinned.values()) == pool.idle_bytes > 0
     assert not gpu.training.queue
+
+
+def test_a_lasting_cuda_error_fails_the_save(gpu, monkeypatch, tmp_path):
+    error = RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    monkeypatch.setattr(Event, "query", mock.Mock(side_effect=error))
+    _, pending = save_through(Job(gpu), tmp_path)
+    with pytest.raises(CheckpointError, match="ECC error"):
+        pending.result(60)
+    assert pool.idle_bytes == 0
 
 
 WINDOW = 32 << 10
@@ -308,6 +325,15 @@ def test_a_window_follows_the_last_step_and_precedes_the_next(
     assert through_window(job, overlap) == [dict.fromkeys(job.memory, 1)]
     assert sum(gpu.pinned.values()) == pool.idle_bytes < 4 * WINDOW
     assert gpu.pageable_copies == 0
+
+
+def test_a_windows_copies_break_no_graph_capture(gpu):
+    stager = Job(gpu).save(overlap=True, window=WINDOW)
+    gpu.is_capturing = True
+    writer = threading.Thread(target=stored, args=(stager,))
+    writer.start()
+    writer.join()
+    assert gpu.calls.count("copy on side") > 8
     assert not gpu.capture_is_broken
 
 

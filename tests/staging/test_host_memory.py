@@ -65,12 +65,13 @@ def test_a_container_finds_its_limit_at_the_root(tmp_path):
 
 
 @contextmanager
-def other_rank(claimed, filled=0, is_wish=False):
+def other_rank(claimed, filled=0, is_wish=False, is_saving=True):
     """A process that has claimed a buffer, and filled some of it and other memory."""
     script = f"""if True:
         import mmap, sys
         from asyncckpt.staging import host_memory
         claim = host_memory.Claim({claimed}, is_wish={is_wish})
+        content = host_memory.Claim(0, is_wish={is_saving})
         buffer, other = (mmap.mmap(-1, 64 << 20, flags=mmap.MAP_PRIVATE) for _ in "ab")
         buffer.madvise(mmap.MADV_DONTFORK)
         buffer[:{filled}] = other[:{filled}] = b"x" * {filled}
@@ -107,6 +108,12 @@ def test_ranks_that_ask_together_share_evenly(monkeypatch, wish, left):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with other_rank(wish * GIB, is_wish=True):
         assert granted(200 * GIB) == left * GIB
+
+
+def test_a_late_rank_may_want_more_than_the_buffer_that_it_has(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with other_rank(2 * GIB, is_saving=False):
+        assert granted(200 * GIB) == 45 * GIB
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=8), st.integers(0, 500))

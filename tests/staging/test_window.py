@@ -2,8 +2,9 @@
 
 import re
 import signal
+import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,6 @@ from torch import nn
 
 from asyncckpt import (
     AsyncCheckpointer,
-    CheckpointError,
     HostMemoryError,
     RankError,
     StorageError,
@@ -32,6 +32,7 @@ from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.staging.stager import Stager
 from asyncckpt.staging.window import slot_bytes
 from asyncckpt.storage import Storage
+from asyncckpt.threads import Task
 from tests.faults.job import UNTOUCHED, Job, outcome_of
 from tests.save.worlds import state_of
 from tests.support.ranks import run_ranks
@@ -124,7 +125,7 @@ def test_with_overlap_a_change_to_a_file_with_no_slot_yet_fails(job, tmp_path, l
     with job.checkpointer(tmp_path, host_memory=MIB, overlap=True) as checkpointer:
         with writes_held():
             pending = checkpointer.save(1)
-            job.model[layer].weight.data[-1].add_(1)
+            job.model[layer].weight.data[-9, 77] += 1  # no sample would meet it
         with pytest.raises(UsageError, match=rf"^model/{layer}\.weight changed after"):
             pending.result()
     assert not list_checkpoints(tmp_path)
@@ -182,35 +183,95 @@ def test_a_rank_that_waits_for_an_absent_one_has_a_deadline(tmp_path):
     assert step == 2
 
 
-@pytest.mark.parametrize("limit", [None, MIB], ids=["whole", "window"])
-def test_a_signal_handler_may_save_in_the_middle_of_a_save(job, tmp_path, limit):
-    checkpointer, copy = job.checkpointer(tmp_path, host_memory=limit), Stager._copy
-    handled = threading.Event()
+@contextmanager
+def handler_in_mid_copy(handle):
+    """``handle`` runs as a signal handler, when some files are copied and some not."""
+    copy, began = Stager._copy, threading.Event()
 
     def handler(*_):
-        handled.set()
-        checkpointer.save(1).result()
+        handle(began.set)
 
     def signalling(stager, batch, *args, **kwargs):
-        if batch.file == 2 and not handled.is_set():
+        if batch.file == 2 and not began.is_set():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
-            assert handled.wait(100)
+            assert began.wait(100)
         copy(stager, batch, *args, **kwargs)
 
-    job.become(1)
     before = signal.signal(signal.SIGUSR2, handler)
     try:
         with (
             mock.patch.object(shards, "FILE_BYTES", MIB),
             mock.patch.object(Stager, "_copy", signalling),
-            pytest.raises(CheckpointError, match="save was interrupted"),
         ):
-            checkpointer.save(1)
+            yield
     finally:
         signal.signal(signal.SIGUSR2, before)
-    checkpointer.close()
-    assert len(list_checkpoints(tmp_path)) == 1
+
+
+both_stagers = pytest.mark.parametrize("limit", [None, MIB], ids=["whole", "window"])
+
+
+@both_stagers
+@pytest.mark.parametrize("action", ["wait", "exit", "save"])
+def test_a_signal_handler_that_waits_gets_the_save_that_it_landed_in(
+    job, tmp_path, limit, action, caplog
+):
+    def handle(let_copy_go_on):
+        let_copy_go_on()
+        checkpointer.save(1).result() if action == "save" else checkpointer.wait()
+        seen.append(len(list_checkpoints(tmp_path)))
+        if action == "exit":
+            sys.exit(0)
+
+    seen = []
+    job.become(1)
+    with job.checkpointer(tmp_path, host_memory=limit) as checkpointer:
+        with handler_in_mid_copy(handle), suppress(SystemExit):
+            checkpointer.save(1).result()
+        job.save(checkpointer, 2)
+    assert seen == [1 + (action == "save")]
+    assert [job.load(tmp_path, step).step for step in (1, 2)] == [1, 2]
+    assert "failed" not in caplog.text
+
+
+@both_stagers
+def test_a_signal_handler_that_changes_a_weight_fails_the_save(job, tmp_path, limit):
+    def handle(let_copy_go_on):
+        job.model[0].weight.detach().fill_(7)
+        let_copy_go_on()
+
+    with (
+        job.checkpointer(tmp_path, host_memory=limit) as checkpointer,
+        handler_in_mid_copy(handle),
+        pytest.raises(UsageError, match=r"^model/0\.weight changed while save"),
+    ):
+        checkpointer.save(1).result()
+
+
+def test_one_thread_makes_all_of_a_windows_copies(job, tmp_path):
+    copy, threads = Stager._copy, set()
+
+    def recording(*args, **kwargs):
+        threads.add(threading.current_thread())
+        copy(*args, **kwargs)
+
+    with mock.patch.object(Stager, "_copy", recording):
+        job.run(tmp_path, [1], host_memory=MIB)
+    assert len(threads) == 1
+
+
+def test_with_no_thread_to_be_had_the_call_does_it_all(job, tmp_path):
+    with mock.patch.object(Task, "start", return_value=False):
+        job.run(tmp_path, [1], host_memory=MIB, overlap=True)
     assert job.load(tmp_path).step == 1
+
+
+def test_an_upload_that_hangs_costs_no_second_window():
+    pool.clear()
+    stager = staged(state_of({"w": torch.ones(MIB)}), window=MIB)
+    buffer = stager.buffer
+    stager.release(in_use=True)
+    assert pool.take(MIB) is buffer
 
 
 def test_saves_to_two_paths_share_the_limit(job, tmp_path):
