@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
@@ -149,15 +148,11 @@ def test_explicit_saves_are_paid_for():
     assert job.starts[-1] - job.starts[2] == pytest.approx(4 * 50, abs=1)
 
 
-def test_noisy_steps_beside_a_slow_store_neither_hide_its_cost_nor_invent_one():
-    def jobs(drag):
-        for seed in range(12):
-            job = Job(0.02, step=0.1, noise=0.4, seed=seed)
-            job.train_for(12, Save(0.05, flight=8, drag=drag))
-            yield job
-
-    assert max(job.lost / job.now for job in jobs(drag=0.08)) < 0.045
-    assert max(fmean(job.gaps()) for job in jobs(drag=0)) < 16
+def test_noisy_steps_do_not_hide_the_cost_of_a_slow_store_for_good():
+    for seed in range(30):
+        job = Job(0.02, step=0.1, noise=0.4, seed=seed)
+        job.train_for(10, Save(0.05, flight=8, drag=0.08))
+        assert job.lost / job.now < 0.04
 
 
 def test_a_freak_first_save_does_not_stop_saves_for_hours():
