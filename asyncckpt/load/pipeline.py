@@ -21,6 +21,7 @@ from asyncckpt.distributed.peers import Peers
 from asyncckpt.errors import (
     CheckpointError,
     DamagedCheckpointError,
+    HostMemoryError,
     as_checkpoint_error,
     format_truncated,
     printable,
@@ -35,7 +36,7 @@ from asyncckpt.load.sources.crcs import PartialCrcs, join_crcs, unchecked_notes
 from asyncckpt.load.sources.foreign import FOREIGN, ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.load.sources.reopen import reopen
-from asyncckpt.load.transfer import StagedLoad, free_address_space
+from asyncckpt.load.transfer import IN_PLACE_HINT, StagedLoad, free_address_space
 from asyncckpt.log import logger
 from asyncckpt.staging.buffers import pool
 from asyncckpt.state.hooks import Hooks
@@ -116,8 +117,9 @@ class _Attempt:
         except Exception as error:  # This proves no damage, so there is no fallback.
             cause = as_checkpoint_error(error)
             place = self.context.storage.location / self.folder.name
+            hint = IN_PLACE_HINT if isinstance(cause, HostMemoryError) else ""
             raise type(cause)(
-                f"Cannot load {place}, so nothing was changed. {cause}"
+                f"Cannot load {place}, so nothing was changed. {cause}{hint}"
             ) from error
 
 

@@ -31,6 +31,10 @@ from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.threads import in_parallel
 
 WINDOW_BYTES = 256 << 20  # of buffer, where not everything is held at once
+IN_PLACE_HINT = (
+    " An object's tensors are loaded into new ones, unless its class derives from "
+    "torch.distributed.checkpoint.stateful.Stateful."
+)
 _BATCH_BYTES = 8 << 20
 _Read = tuple[int, Any, int, memoryview]  # a span's number, its file, and a range
 
@@ -112,11 +116,11 @@ def receive(
         fetch(reader, spans, buffer, arrived, meanwhile)
 
 
-def fill(spans: Sequence[Span], buffer: Buffer, *, live: bool) -> None:
-    """Copy what ``fetch`` read into the live items, or else into the other ones."""
+def fill(spans: Sequence[Span], buffer: Buffer) -> None:
+    """Copy what ``fetch`` read into the live items."""
     with _awaiting_gpus() as gpus:
         for span, shift in in_buffer(spans):
-            _fill(span, shift, buffer, gpus, live=live)
+            _fill(span, shift, buffer, gpus, live=True)
 
 
 def read_whole(reader: CheckpointSource, tensors: Sequence[TensorInfo]) -> list[Tensor]:
@@ -186,7 +190,9 @@ def _fill(
             target.copy_(source)
 
 
-def require_memory(nbytes: int, what: str, *, mapped: bool = False) -> None:
+def require_memory(
+    nbytes: int, what: str, *, mapped: bool = False, hint: str = ""
+) -> None:
     """Refuse new tensors that would not fit, since a checkpoint dictates their size.
 
     Tensors that are ``mapped`` already have passed the limits that ``ulimit`` sets.
@@ -199,7 +205,7 @@ def require_memory(nbytes: int, what: str, *, mapped: bool = False) -> None:
     if nbytes > available:
         raise HostMemoryError(
             f"{what} takes {size_text(nbytes)}, and only {size_text(available)} of "
-            "host memory is available. Raise the job's memory limit."
+            f"host memory is available. Raise the job's memory limit.{hint}"
         )
 
 
@@ -248,7 +254,10 @@ class StagedLoad:
         if fresh and not host_memory.has_memory(0, fresh):
             pool.clear()  # The new tensors need the memory more than an idle buffer.
         require_memory(
-            fresh, "The state that this job has no tensors for yet", mapped=True
+            fresh,
+            "The state that this job has no tensors for yet",
+            mapped=True,
+            hint=IN_PLACE_HINT,
         )
         spans = reader.plan(items)
         held, passing = _split(spans, reader.manifest.is_imported)
@@ -283,7 +292,7 @@ class StagedLoad:
         once()
 
     def copy_to_live_tensors(self) -> None:
-        fill(self._kept, self._buffer, live=True)
+        fill(self._kept, self._buffer)
         for batch in self._dropped:
             try:
                 fetch(self._reader, batch, self._untouched_buffer())
@@ -293,7 +302,7 @@ class StagedLoad:
                     f"{error} Part of the state has been overwritten, so load again "
                     "before you train."
                 ) from error
-            fill(batch, self._buffer, live=True)
+            fill(batch, self._buffer)
 
     def _untouched_buffer(self) -> Buffer:
         """A read that was given up may yet land, on top of the next batch's bytes."""

@@ -17,11 +17,11 @@ from asyncckpt.staging.window import Window, slot_bytes
 
 
 class Shortage(Struct, frozen=True):
-    """Why a rank has less memory than it asked for. All figures are in bytes."""
+    """A rank that has fewer bytes than it asked for."""
 
     wanted: int
     window: int
-    available: int  # on its node
+    cause: str
 
 
 def make_stager(
@@ -33,8 +33,8 @@ def make_stager(
     if nbytes >= plan.buffer_bytes:
         return WholeShare(state, plan, buffer, timeout), plan, None
     shortage = None
-    if nbytes < wanted:
-        shortage = Shortage(wanted, nbytes, buffer.node_had or 0)
+    if nbytes < wanted and buffer.cut_by:
+        shortage = Shortage(wanted, nbytes, buffer.cut_by)
     plan = planner.for_window(slot_bytes(nbytes), nbytes)
     return Window(state, plan, buffer, timeout, nbytes), plan, shortage
 
@@ -46,14 +46,14 @@ def warn_of_shortage(by_rank: Sequence[Shortage | None]) -> bool:
         return False
     rank = max(short, key=lambda rank: short[rank].wanted - short[rank].window)
     logger.warning(
-        "Host memory is short%s. Rank %d wanted %s for its snapshot, and its node had "
-        "%s available for all its ranks, so it saves through a window of %s. Training "
-        "waits for storage to take the rest. For a shorter stall, raise the job's "
-        "memory limit. To choose the window, set host_memory.",
+        "Host memory is short%s. Rank %d wanted %s for its snapshot, and %s, so it "
+        "saves through a window of %s. Training waits for storage to take the rest. "
+        "For a shorter stall, raise the job's memory limit. To choose the window, set "
+        "host_memory.",
         f" on ranks {format_truncated(short)}" if len(short) > 1 else "",
         rank,
         size_text(short[rank].wanted),
-        size_text(short[rank].available),
+        short[rank].cause,
         size_text(short[rank].window),
     )
     return True

@@ -52,8 +52,8 @@ class Buffer:
         self.pins: Any = None
         self.unpin: Callable[[], object] | None = None
         self.views: Any = None  # the last save's views of it, while its headers hold
-        # If it is smaller than a save asked for: what was available on the node then.
-        self.node_had: int | None = None
+        # If it is smaller than a save asked for: what had set the limit.
+        self.cut_by: str | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}
 
     @cached_property
@@ -114,9 +114,7 @@ class BufferPool:
             for buffer in sorted(
                 self._idle, key=lambda b: (b.nbytes < nbytes, b.nbytes)
             ):
-                if buffer.nbytes >= nbytes or (
-                    or_what_fitted and buffer.node_had is not None
-                ):
+                if buffer.nbytes >= nbytes or (or_what_fitted and buffer.cut_by):
                     self._idle.remove(buffer)
                     return buffer
         self.clear()
@@ -136,10 +134,9 @@ class BufferPool:
         if buffer is None:
             # State grows a little, as with a list of losses. Untouched pages are free.
             nbytes += nbytes // 500 + (64 << 10)
-            claim, available = host_memory.claim_memory(nbytes, ranks)
+            claim, cut_by = host_memory.claim_memory(nbytes, ranks)
             buffer = self.allocate(claim.nbytes, claim)
-            if claim.nbytes < nbytes:
-                buffer.node_had = available
+            buffer.cut_by = cut_by
         self._last_saved = weakref.ref(buffer)
         return buffer
 
@@ -162,8 +159,8 @@ class BufferPool:
     ) -> None:
         """Fault in and pin a buffer in the background, ahead of the first save.
 
-        Both cost many times what the copy does. With too little memory it does
-        nothing, and the save will take what fits. ``then`` runs on that thread
+        Both cost many times what the copy does. The job has yet to reach its full
+        size, so this takes at most half of what is spare. ``then`` runs on that thread
         afterwards, unless it is stopped first.
         """
         if (
@@ -179,7 +176,7 @@ class BufferPool:
         buffer = self.take(nbytes)
         if buffer and buffer.views:  # touching it would wipe an earlier save's headers
             self.give_back(buffer)
-        elif buffer or host_memory.has_memory(nbytes):
+        elif buffer or host_memory.has_memory(2 * nbytes):
             with suppress(HostMemoryError):
                 buffer, stop = buffer or self.allocate(nbytes), Flag()
                 task = Task(

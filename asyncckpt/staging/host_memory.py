@@ -118,21 +118,25 @@ def has_memory(nbytes: int, unfilled: int = 0) -> bool:
     return nbytes <= spare(unfilled)
 
 
-def claim_memory(nbytes: int, saving: int | None = None) -> tuple[Claim, int]:
+def claim_memory(nbytes: int, saving: int | None = None) -> tuple[Claim, str | None]:
     """Claim ``nbytes``, or this rank's fair part of what the node can spare.
 
-    ``saving`` ranks take part, which may be fewer than there are on this node. It also
-    returns what was available to all of them.
+    ``saving`` ranks take part, which may be fewer than there are on this node. With a
+    smaller claim it also returns what had set the limit, in words.
     """
     ranks = min(ranks_on_node(), saving or sys.maxsize)
     # Each rank wishes before it looks, so of any two at least one sees the other.
-    wish = Claim(nbytes, is_wish=True)
-    share = min(nbytes, _mappable())
+    wish, share, cause = Claim(nbytes, is_wish=True), nbytes, None
     others = [claim for claim in _listed_claims() if claim.pid != os.getpid()]
-    room = available()
-    if nbytes * ranks + sum(claim.nbytes for claim in others) > _usable(room):
-        fair, room = _fair_part(nbytes, ranks, _await_wishes(ranks))
-        share = min(share, fair)
+    if nbytes * ranks + sum(claim.nbytes for claim in others) > _usable(available()):
+        share, room = _fair_part(nbytes, ranks, _await_wishes(ranks))
+        cause = f"its node had {size_text(room)} available for all its ranks"
+    if (mappable := _mappable()) < share:
+        share, cause = mappable, f"ulimit left it {size_text(address_space())}"
+    if share < nbytes:
+        # What is free between two steps may be needed during one. The peak may also be
+        # from loading the model, so it takes only so much.
+        share = max(share - _peak_above_now(), share // 4)
     least = min(nbytes, _LEAST_WINDOW_BYTES)
     if share < least and (left := min(available(), address_space())) < least:
         wish.withdraw()
@@ -143,7 +147,7 @@ def claim_memory(nbytes: int, saving: int | None = None) -> tuple[Claim, int]:
         )
     claim = Claim(max(share, least), replacing=wish)
     wish.withdraw()
-    return claim, room
+    return claim, cause if claim.nbytes < nbytes else None
 
 
 def level_of(wishes: Sequence[int], nbytes: int) -> int:
@@ -168,6 +172,11 @@ def _mappable() -> int:
     return left - min(left // 2, THREAD_BYTES)
 
 
+def _peak_above_now() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return max(peak - int(psutil.Process().memory_info().rss), 0)
+
+
 def _await_wishes(ranks: int) -> list[_Listed]:
     """Return all claims, once the other ranks have had time to say what they need.
 
@@ -187,19 +196,29 @@ def _await_wishes(ranks: int) -> list[_Listed]:
 
 def _fair_part(nbytes: int, ranks: int, listed: list[_Listed]) -> tuple[int, int]:
     """Return how much of its wish this rank may take, and what all of them have."""
-    held: Counter[int] = Counter()
     others = [claim for claim in listed if claim.pid != os.getpid()]
-    for claim in (claim for claim in listed if not claim.is_wish):
-        held[claim.pid] += claim.nbytes
-    # Read first, or what is filled between the two readings would count twice.
-    filled = held.total() - sum(itertools.starmap(_unfilled, held.items()))
-    room = available() + filled
+    held, room = sum(c.nbytes for c in listed if not c.is_wish), _room_for(listed)
     # A rank that has not been heard from may be late, and as large as this one.
     absent = max(ranks - 1 - len({c.pid for c in others if c.is_wish}), 0)
     wishes = [claim.nbytes for claim in others if claim.is_wish] + [nbytes] * (
         1 + absent
     )
-    return min(nbytes, level_of(wishes, max(_usable(room) - held.total(), 0))), room
+    return min(nbytes, level_of(wishes, max(_usable(room) - held, 0))), room
+
+
+def _room_for(listed: list[_Listed]) -> int:
+    """Return what would be available if none of these claims had been filled."""
+    claimed: Counter[int] = Counter()
+    for claim in listed:  # A wish may have been granted since.
+        claimed[claim.pid] += claim.nbytes
+    # What a rank fills between two readings is missed, so repeat them while one does.
+    deadline, before, room = time.monotonic() + _CLAIM_WAIT_SECONDS, None, 0
+    while time.monotonic() < deadline or before is None:
+        filled = claimed.total() - sum(itertools.starmap(_unfilled, claimed.items()))
+        if filled == before:
+            break
+        before, room = filled, filled + available()
+    return room
 
 
 def _cgroup_room() -> Iterator[int]:
@@ -261,7 +280,7 @@ def _unfilled(pid: int, claimed: int) -> int:
     try:
         lines = Path(f"/proc/{pid}/smaps").read_bytes().splitlines()
     except OSError:
-        return 0
+        return claimed
     resident = 0
     for line in lines:
         if line.startswith(b"Anonymous:"):

@@ -39,7 +39,7 @@ def test_it_goes_through_pinned_ranges_and_ends_before_the_buffer_is_reused(
     assert gpu.pinned  # by the time that the reads have ended
     if live:
         assert not memory.any()
-        transfer.fill(spans, buffer, live=True)
+        transfer.fill(spans, buffer)
     buffer.tensor.zero_()
     gpu.training.synchronize()
     assert torch.equal(memory, model.weight[:, : memory.shape[1]])

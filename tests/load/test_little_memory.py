@@ -96,9 +96,9 @@ def test_ranks_that_fit_only_alone_share_the_node_and_warn_once(tmp_path):
     for exact, taken, window, _ in results:
         assert exact
         assert taken < 200 * MIB
-        assert 64 * MIB < window <= 80 * MIB
+        assert 40 * MIB < window <= 80 * MIB
     figures = (
-        r"ranks 0, 1\. Rank 0 wanted 160\.0 MiB .* had [12]\d\d\.\d MiB .* of [78]\d"
+        r"ranks 0, 1\. Rank 0 wanted 160\.0 MiB .* had [12]\d\d\.\d MiB .* of [4-8]\d"
     )
     assert len(re.findall(figures, "".join(log for *_, log in results))) == 1
 
@@ -148,6 +148,7 @@ def test_new_tensors_that_ulimit_forbids_are_refused_and_nothing_changes(run):
     ((error, largest),) = run_ranks(0, load_under, "-v", 150, run)
     assert isinstance(error, HostMemoryError)
     assert "memory limit" in str(error)
+    assert "Stateful" in str(error)
     assert largest == 0
 
 

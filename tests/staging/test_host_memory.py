@@ -30,6 +30,7 @@ def node(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURM_NTASKS_PER_NODE", raising=False)
     monkeypatch.setenv("MASTER_ADDR", str(tmp_path))  # a job with no claims yet
     monkeypatch.setattr(host_memory, "_CLAIM_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(host_memory, "_peak_above_now", lambda: 0)
     return memory
 
 
@@ -92,6 +93,20 @@ def test_the_job_keeps_a_fifth_of_what_is_free_up_to_8_gib(node):
     assert granted(92 * GIB) == granted(500 * GIB) == 92 * GIB
     node.available = 10 * GIB
     assert granted(500 * GIB) == 8 * GIB
+
+
+@pytest.mark.parametrize(("peak", "window"), [(12, 80), (500, 23)])
+def test_a_window_leaves_room_for_the_jobs_own_peak(monkeypatch, peak, window):
+    monkeypatch.setattr(host_memory, "_peak_above_now", lambda: peak * GIB)
+    assert granted(92 * GIB) == 92 * GIB
+    assert granted(200 * GIB) == window * GIB
+
+
+def test_the_limit_that_applied_is_named(monkeypatch):
+    assert host_memory.claim_memory(GIB)[1] is None
+    assert "node had 100.0 GiB" in host_memory.claim_memory(200 * GIB)[1]
+    monkeypatch.setattr(host_memory, "address_space", lambda: 5 * GIB)
+    assert host_memory.claim_memory(200 * GIB)[1] == "ulimit left it 5.00 GiB"
 
 
 def test_a_rank_gets_what_the_others_buffers_leave(monkeypatch):
