@@ -21,8 +21,9 @@ from asyncckpt.runtime.options import (
 from asyncckpt.runtime.process import process
 from asyncckpt.runtime.run import Run
 from asyncckpt.runtime.signals import signals_of
+from asyncckpt.save.context import SaveOptions
 from asyncckpt.save.pending import PendingSave
-from asyncckpt.save.task import SaveOptions, refuse_inside_on_commit
+from asyncckpt.save.task import refuse_inside_on_commit
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Location
 

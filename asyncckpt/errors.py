@@ -140,7 +140,10 @@ def seconds_of(value: object, name: str) -> float:
         and 0 < float(seconds) < math.inf
     ):
         return min(float(seconds), _FOREVER)
-    raise UsageError(f"{name} must be a finite time above 0 seconds, not {value!r}.")
+    raise UsageError(
+        f"{name} must be a finite time above 0 seconds, not {value!r}. Give a number "
+        "of seconds, or a timedelta."
+    )
 
 
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?")

@@ -41,10 +41,10 @@ from asyncckpt.format.renames import Renames
 from asyncckpt.load.plan import holders, plan_spans
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.save import commit, pipeline
+from asyncckpt.save.context import SaveOptions
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import RankListing
 from asyncckpt.save.retention import Retention
-from asyncckpt.save.task import SaveOptions
 from asyncckpt.save.write import Ack, Staged
 from asyncckpt.state.restore.stored import StoredState
 from asyncckpt.storage import Location, Storage

@@ -31,7 +31,7 @@ from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.log import logger
-from asyncckpt.runtime.patience import waiting_out
+from asyncckpt.runtime.outage_wait import waiting_out
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave
 from asyncckpt.state.sources import ExactMapping

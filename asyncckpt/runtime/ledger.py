@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from asyncckpt.interrupts import always
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.runtime.cost import CostMeter, SaveCost
+from asyncckpt.save.context import Saves
 from asyncckpt.save.pending import Outcome
-from asyncckpt.save.task import Saves
 
 
 class Ledger:

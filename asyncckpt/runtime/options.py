@@ -20,8 +20,8 @@ from asyncckpt.load.choice import LoadRequest
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.log import size_text
 from asyncckpt.runtime.budget import Budget
+from asyncckpt.save.context import SaveOptions
 from asyncckpt.save.retention import Retention
-from asyncckpt.save.task import SaveOptions
 from asyncckpt.storage import Location
 
 # Below this, a number was most likely meant in another unit.
@@ -74,10 +74,12 @@ def retention_of(keep_last: object, keep_every: object, keep_best: object) -> Re
 def host_memory_of(size: object) -> int | None:
     if size is None:
         return None
-    if (nbytes := bytes_of(size, "host_memory")) < LEAST_HOST_MEMORY:
+    is_whole = isinstance(size, float) and size.is_integer()  # such as 8e9
+    nbytes = bytes_of(int(cast(float, size)) if is_whole else size, "host_memory")
+    if nbytes < LEAST_HOST_MEMORY:
         raise UsageError(
             f"host_memory must be at least {size_text(LEAST_HOST_MEMORY)}, and "
-            f'{size!r} is {size_text(nbytes)}. Give it a unit, as in "8GiB".'
+            f'{size!r} is {size_text(nbytes)}. Give a size such as "8GiB".'
         )
     return nbytes
 

@@ -19,12 +19,13 @@ from asyncckpt.load.choice import LoadRequest
 from asyncckpt.log import logger
 from asyncckpt.runtime.ledger import Ledger
 from asyncckpt.runtime.options import Options
-from asyncckpt.runtime.patience import waiting_out
+from asyncckpt.runtime.outage_wait import waiting_out
 from asyncckpt.runtime.schedule import Schedule
 from asyncckpt.save import pipeline as saving
+from asyncckpt.save.context import SaveContext, Saves
 from asyncckpt.save.outage import Newest
 from asyncckpt.save.pending import PendingSave, raise_first
-from asyncckpt.save.task import SaveContext, Saves, refuse_inside_on_commit
+from asyncckpt.save.task import refuse_inside_on_commit
 from asyncckpt.staging.buffers import pool
 from asyncckpt.state.hooks import Hooks
 from asyncckpt.state.job import Job

@@ -187,7 +187,7 @@ class Schedule:
         if self._outage.wants_save:
             return SaveReason(signal, is_behind=True)
         delay = max(self._affordable_at - now, 0.0) if self._budget else 0.0
-        if delay == math.inf:
+        if delay == math.inf or self._outage.health.is_silent:
             return SaveReason(signal, delay=None)
         is_time = bool(self._seconds and now - self._since >= self._seconds)
         is_due = is_time or bool(self._budget and self._is_rank_0)

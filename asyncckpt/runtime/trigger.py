@@ -29,7 +29,8 @@ class SaveReason(NamedTuple):
     is_due: bool = False  # by rank 0's clock or budget
     is_behind: bool = False  # after an outage, whatever the budget
     is_busy: bool = False  # with the save before
-    # The seconds until this rank's budget allows one, or None while it cannot tell.
+    # The seconds until this rank's budget allows one. None while it cannot tell, and
+    # while the store is down.
     delay: float | None = 0.0
 
     @property

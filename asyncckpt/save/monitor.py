@@ -121,7 +121,7 @@ class SaveMonitor:
                 traffic.cancelled = (
                     OutageError,
                     f"{down}, and the program could not wait for step {self._step}. "
-                    f"{outage.describe_newest()}",
+                    "Save again: a second save of the same step waits for the store.",
                 )
         rendezvous.report_blocked(is_blocking)
 

@@ -39,10 +39,11 @@ from asyncckpt.load.checkpoint import Checkpoint, Origin
 from asyncckpt.log import logger
 from asyncckpt.save import commit, prune
 from asyncckpt.save.attachments import store_late_files
+from asyncckpt.save.context import SaveContext, SaveOptions, Saves
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import Decision, Holdings, RankSets, Report, ReportRequest
 from asyncckpt.save.memory import make_stager, warn_of_shortage
-from asyncckpt.save.task import SaveContext, SaveOptions, Saves, SaveTask
+from asyncckpt.save.task import SaveTask
 from asyncckpt.save.union import Union
 from asyncckpt.save.write import Ack, Staged, write_share
 from asyncckpt.staging import host_memory

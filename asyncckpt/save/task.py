@@ -1,4 +1,4 @@
-"""The thread of one save, and what a process keeps of its saves to one run."""
+"""The thread of one save, and how the training thread hands over to it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from asyncckpt.data import Positions
-from asyncckpt.distributed import Call, Timeouts
-from asyncckpt.distributed.peers import Peers, job_store
+from asyncckpt.distributed import Call
+from asyncckpt.distributed.peers import job_store
 from asyncckpt.errors import (
     CheckpointError,
     OutageError,
@@ -25,118 +24,19 @@ from asyncckpt.errors import (
 )
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.log import logger
-from asyncckpt.metrics import Metrics
-from asyncckpt.save.attachments import LateFiles
-from asyncckpt.save.history import History
 from asyncckpt.save.monitor import SaveMonitor
-from asyncckpt.save.outage import Newest, Outage
+from asyncckpt.save.outage import Newest
 from asyncckpt.save.pending import Failure, Outcome
-from asyncckpt.save.plan import Planner
-from asyncckpt.save.retention import Retention
 from asyncckpt.save.write import Staged
 from asyncckpt.staging.stager import Stager
-from asyncckpt.state.job import Fence, PartialLoads
-from asyncckpt.state.sources import Source
-from asyncckpt.storage import Storage
 from asyncckpt.threads import Flag, Task
 
-# After an error other ranks may never come, and torchrun kills us within 30 s.
-HURRIED_SECONDS = 20.0
+if TYPE_CHECKING:
+    from asyncckpt.save.context import SaveContext
+
 _THREAD = "asyncckpt-save"
 _POLL_SECONDS = 0.05
 _AWAITING_ON_COMMIT = "waiting for an earlier on_commit to return"
-
-
-@dataclass(frozen=True)
-class SaveOptions:
-    retention: Retention
-    overlap: bool = False
-    run_hooks: bool = False
-    on_commit: Callable[[Checkpoint], object] | None = None
-    host_memory: int | None = None  # bytes
-    late_files: LateFiles | None = None
-    max_outage: float | None = None  # seconds
-    is_last: bool = False  # then even a window waits for a store that is down
-
-
-@dataclass
-class SaveContext:
-    """All that one call of ``save`` works with."""
-
-    source: Source
-    positions: Positions
-    storage: Storage
-    peers: Peers
-    timeouts: Timeouts
-    options: SaveOptions
-    saves: Saves
-    all_saves: list[Saves]  # of every run in this process
-    partial_loads: PartialLoads
-
-
-class Saves:
-    """What a process keeps from one save to a run to the next."""
-
-    def __init__(self, place: str) -> None:
-        self.outage = Outage(place)
-        self.history = History()
-        self.planner = Planner()
-        self.latest: SaveTask | None = None
-        self.fence: Fence | None = None
-        self.metrics: Metrics = {}  # of the latest commit or load
-        self.last_failed = False  # then the wait at exit is short
-        self._failures: list[Failure] = []
-
-    def add_failure(self, failure: Failure) -> None:
-        if not failure.raised:
-            self._failures.append(failure)
-        self.last_failed = True
-
-    def unreported_failures(self, *, with_lost: bool = False) -> list[Failure]:
-        """``with_lost`` adds a save that was lost, if none has committed since."""
-        for failure in self._failures[:]:
-            if failure.raised:
-                self._failures.remove(failure)
-        lost = self.outage.lost
-        if with_lost and lost and not lost.raised:
-            return [*self._failures, lost]
-        return self._failures[:]
-
-    def recheck_failures(self) -> list[Failure]:
-        """Return unreported failures. Only these shorten the wait at exit."""
-        failures = self.unreported_failures()
-        self.last_failed = bool(failures)
-        return failures
-
-    def join(
-        self,
-        call: str,
-        *,
-        hurried: bool = False,
-        patience: float = math.inf,
-        is_stall: bool = False,
-    ) -> None:
-        """Block until no save is in flight. Raise none of their errors.
-
-        After ``patience`` seconds, one that is sitting out an outage is given up.
-        """
-        if self.latest:
-            if hurried:
-                self.latest.hurry(HURRIED_SECONDS)
-                patience = HURRIED_SECONDS
-            self.latest.join(call, patience, is_stall=is_stall)
-
-    @property
-    def staging_bytes(self) -> int:
-        """The host memory that the save in flight holds."""
-        stager = self.latest and self.latest.stager
-        return buffer.nbytes if stager and (buffer := stager.buffer) else 0
-
-    def remove_fence(self) -> None:
-        """Call this on the training thread, once the copy is over."""
-        if self.fence:
-            self.fence.remove()
-            self.fence = None
 
 
 class SaveTask:

@@ -159,7 +159,7 @@ def _write_shards_and_index(
             if not non_finite and (name := weights.non_finite_in(number, whole)):
                 non_finite.append(name)
             with to_write.contents(number, whole) as data:
-                file = written[number] = _store(storage, reuse, name_for, data)
+                file = written[number] = _store(storage, reuse, stager, name_for, data)
             storage.written.append(f"{folder}/{file.name}")
 
     in_parallel(write_shard, stager.order, storage.concurrency)
@@ -200,6 +200,7 @@ def _write_shards_and_index(
 def _store(
     storage: Storage,
     reuse: ShardReuse,
+    stager: Stager,
     name_for: Callable[[int], str],
     data: memoryview,
 ) -> ShardFile:
@@ -211,17 +212,18 @@ def _store(
         else:
             name = storage.write(name_for, data)
     else:
-        with _hashing_meanwhile(data) as digests:
+        with _hashing_meanwhile(data, stager) as digests:
             name = storage.write(name_for, data)
     return ShardFile(name.rpartition("/")[2], len(data), digests)
 
 
 @contextmanager
-def _hashing_meanwhile(data: memoryview) -> Iterator[list[str]]:
+def _hashing_meanwhile(data: memoryview, stager: Stager) -> Iterator[list[str]]:
     """Yield a list that holds the block hashes once the ``with`` has ended."""
     digests: list[str] = []
 
     def hash_blocks() -> None:
+        stager.yield_to_call()
         digests[:] = hashes.block_digests(data, hashes.BLOCK_BYTES)
 
     task = Task("asyncckpt-hash", hash_blocks)

@@ -148,6 +148,9 @@ class Stager(ABC):
             yield data
             self._reuse(number)
 
+    def yield_to_call(self) -> None:  # noqa: B027
+        """Wait, if work on another thread would slow the call's own copy."""
+
     def check(self) -> None:
         """After the last file, raise unless they all hold the state at the call."""
         self._await(self._call_ended)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from asyncckpt.format import shards
 from asyncckpt.format.pieces import State
 from asyncckpt.interrupts import always
-from asyncckpt.staging import cuda
+from asyncckpt.staging import cuda, host_memory
 from asyncckpt.staging.buffers import Buffer
 from asyncckpt.staging.copies import Batch
 from asyncckpt.staging.plan import BufferPlan
@@ -38,6 +40,10 @@ class WholeShare(Stager):
 
     def read(self, file: int, start: int, stop: int) -> Iterator[memoryview]:
         yield self._await_file(file)[start:stop]
+
+    def yield_to_call(self) -> None:
+        if not (self._call_ended.is_set() or _has_spare_cores()):
+            self._call_ended.wait(self._timeout)
 
     def release(self, *, in_use: bool = False) -> None:
         super().release(in_use=in_use)
@@ -76,6 +82,8 @@ class WholeShare(Stager):
             self._copy_in_place(batch)
 
     def _await_file(self, number: int) -> memoryview:
+        if number:  # The first file goes ahead in any case.
+            self.yield_to_call()
         self._await(self._filled[number])
         self._await_gpus(number, self._timeout)
         shard, start = self.plan.files[number]
@@ -92,3 +100,9 @@ class WholeShare(Stager):
         self._copy(batch, self._targets.get(batch, []), beside=batch.is_deferred)
         if self._views.keys().isdisjoint(self._batches.of_file[batch.file]):
             self._filled[batch.file].set()
+
+
+def _has_spare_cores() -> bool:
+    """Whether each rank on the node has a core beyond those that it copies with."""
+    busy = (torch.get_num_threads() + 1) * host_memory.ranks_on_node()
+    return (os.cpu_count() or 1) >= busy

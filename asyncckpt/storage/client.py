@@ -237,6 +237,8 @@ def _network_fault(error: Exception) -> Fault:
                 f"{getattr(cause, 'verify_message', cause)}",
                 "Name its authority in AWS_CA_BUNDLE (S3) or SSL_CERT_FILE (others).",
             )
+        if getattr(cause, "reason", None) == "WRONG_VERSION_NUMBER":
+            return Fault("the store does not speak TLS", "Give its address as http://.")
         if isinstance(cause, ClientHttpProxyError) and cause.status == 407:
             return Fault("the proxy answered 407", "Check the proxy's credentials.")
     for cause in chain_of(error):

@@ -69,6 +69,9 @@ class Retries:
             fault.is_repeatable = not self._is_once_only
         self.failures += 1
         request.failed_at = request.failed_at or time.monotonic()
+        # After an early stall the store may be merely slow, which the probe will tell.
+        if not (isinstance(fault, Stall) and fault.retryable):
+            request.refused_at = request.refused_at or time.monotonic()
         request.cause = str(fault)
         is_outage = traffic.is_patient and fault.may_pass and self._seconds == math.inf
         is_waited_out = is_outage and fault.is_repeatable

@@ -342,6 +342,8 @@ class Storage:
             retries.patience = min(seconds, self.timeout)
         try:
             self._attempt(ask, retries)
+        except Stall:
+            return "it does not answer"
         except Fault as fault:
             return str(fault) if fault.may_pass else ""
         return ""
@@ -404,7 +406,7 @@ class Storage:
                 result = watchdog.run(call, is_cancelled)
             except Stalled:
                 raise Stall(
-                    f"nothing moved for {watchdog.deadline:g} s",
+                    f"nothing moved for {round(watchdog.deadline, 1):g} s",
                     "Check the store and the way to it, or raise timeout.",
                     retryable=patience < self.timeout,
                     outcome_unknown=True,

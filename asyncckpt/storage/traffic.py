@@ -16,6 +16,7 @@ class Request:
 
     began: float = field(default_factory=time.monotonic)
     failed_at: float | None = None  # for the first time
+    refused_at: float | None = None  # the same, not counting an early stall
     cause: str = ""  # of the latest failure
     attempt: Watchdog | None = None
 
@@ -49,8 +50,8 @@ class Traffic:
     def failing_seconds(self) -> float:
         """For how long every call has been failing, with no sign of progress."""
         requests = self.requests.copy()
-        failed_at = max((r.failed_at or math.inf for r in requests), default=math.inf)
-        return self._seconds_since(failed_at, requests)
+        since = max((r.refused_at or math.inf for r in requests), default=math.inf)
+        return self._seconds_since(since, requests)
 
     def cause(self) -> str:
         """Why a call that is still going on last failed, if one has."""

@@ -30,9 +30,16 @@ def test_it_saves_by_share_and_reports_the_cost(tmp_path):
         checkpoint_options={"every": "50%"},
     )
     trainer.train()
-    assert steps_in(trainer.checkpointer.path)
+    assert steps_in(trainer.checkpointer.path)[-1] == trainer.state.global_step
     assert 0 < reporter.logs["checkpoint/time_lost_share"] < 1
     assert "checkpoint/" not in str(trainer.state.log_history)
+
+
+def test_a_run_that_is_too_short_for_its_share_still_saves_its_last_step(tmp_path):
+    options = {"save_strategy": "no", "checkpoint_options": {"every": "0.001%"}}
+    trainer = make_trainer(tmp_path, max_steps=4, **options)
+    trainer.train()
+    assert steps_in(trainer.checkpointer.path) == [4]
 
 
 def test_a_resume_waits_for_a_store_that_refuses_connections(tmp_path, minio):

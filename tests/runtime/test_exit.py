@@ -14,7 +14,7 @@ from accelerate import Accelerator
 
 from asyncckpt import AsyncCheckpointer, CommitUnknownError, RankError
 from asyncckpt.distributed import peers
-from asyncckpt.save import task
+from asyncckpt.save import context
 from tests.runtime.helpers import Gate, Job, steps_in
 from tests.support.programs import supervised, until
 
@@ -133,7 +133,7 @@ def test_children_and_exit_hooks_neither_hang_nor_lose_a_save(
 
 def save_on_main_alone(path, then):
     dist.init_process_group("gloo")
-    task.HURRIED_SECONDS = 0.3
+    context.HURRIED_SECONDS = 0.3
     patience = {"arrival_timeout": 0.3} if then == "pass" else {}
     checkpointer = AsyncCheckpointer(Job(), path, **patience)
     dist.barrier()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from asyncckpt import AsyncCheckpointer, CommitUnknownError, StorageError
 from asyncckpt.errors import OutageError
-from asyncckpt.save import task
+from asyncckpt.save import context
 from asyncckpt.save.outage import Outage
 from asyncckpt.storage import Storage, local
 from tests.faults.job import from_all, outcome_of
@@ -232,6 +232,38 @@ def test_a_slow_store_is_no_outage(minio):
     assert not has(lines, "down")
 
 
+def test_nor_is_one_whose_uploads_outlast_the_first_attempts_limit(minio):
+    with FaultyProxy(minio) as proxy, quick_to_notice():
+        options = {"storage_options": proxy.options, "timeout": 6, "width": 512}
+        loop = patient(minio, explicit=True, **options)
+        with loop.checkpointer:
+            loop.checkpointer.load()  # connects
+            holds = [Hold(), Hold()]  # The first attempt is replaced after 1.5 s.
+            rules = [proxy.inject(h, method=UPLOAD, key="-000") for h in holds]
+            once(rules[1].hit.is_set, lambda: (time.sleep(1.5), holds[1].release.set()))
+            loop.until(lambda: len(loop.saves) == 2)
+        holds[0].release.set()
+    assert [save.result().step for save in loop.saves] == [1, 2]
+
+
+def test_a_window_is_put_off_by_the_clock_while_the_store_is_down(store):
+    loop = patient(store, every=timedelta(milliseconds=1), **WINDOW)
+    with quick_to_notice(), loop.checkpointer:
+        with frozen(store):
+            loop.until(lambda: loop.saves and loop.saves[0].done())
+            for _ in range(30):
+                loop.step()
+            assert list(map(is_lost, loop.saves)) == [True]
+        loop.until(lambda: loop.checkpointer.metrics)
+
+
+def test_https_to_a_plain_port_is_raised_at_once(minio):
+    address = minio.options["endpoint_url"].replace("http:", "https:")
+    loop = patient(minio, storage_options=minio.options_at(address), max_outage=30)
+    with pytest.raises(StorageError, match="does not speak TLS"):
+        loop.checkpointer.load()
+
+
 @contextmanager
 def choked():
     """Shards show no progress until they are written, and probes are answered late."""
@@ -340,7 +372,7 @@ def end_during_an_outage(port, how):
     options = {"key": "k", "secret": "s", "endpoint_url": f"http://127.0.0.1:{port}"}
     more = WINDOW if how == "lost" else {}
     quick_to_notice().start()
-    task.HURRIED_SECONDS = 0.1
+    context.HURRIED_SECONDS = 0.1
     loop = Loop("s3://b/run", storage_options=options, max_outage=HOUR, **more)
     loop.checkpointer.save(1)
     if how == "crash":

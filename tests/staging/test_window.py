@@ -23,7 +23,7 @@ from asyncckpt import (
     UsageError,
     list_checkpoints,
 )
-from asyncckpt.format import shards
+from asyncckpt.format import hashes, shards
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import whole
 from asyncckpt.save import plan as planning
@@ -131,7 +131,10 @@ def test_with_overlap_a_change_to_a_file_with_no_slot_yet_fails(job, tmp_path, l
     assert not list_checkpoints(tmp_path)
 
 
-def test_the_first_file_is_written_while_a_later_one_is_copied(job, tmp_path):
+@pytest.mark.parametrize(("cores", "files"), [(1, 1), (1000, 3)])
+def test_the_first_files_are_written_while_a_later_one_is_copied(
+    job, tmp_path, cores, files
+):
     copy, order = Stager._copy, []
 
     def last_waits(stager, batch, *args, **kwargs):
@@ -141,13 +144,17 @@ def test_the_first_file_is_written_while_a_later_one_is_copied(job, tmp_path):
 
     def write(storage, *args, write=Storage.write):
         name = write(storage, *args)
-        written.set()
+        names.append(name)
+        if len(names) == files:
+            written.set()
         return name
 
-    written = threading.Event()
+    written, names = threading.Event(), []
     with (
         mock.patch.object(shards, "FILE_BYTES", MIB),
         mock.patch.object(Stager, "_copy", last_waits),
+        mock.patch("os.cpu_count", return_value=cores),
+        mock.patch.object(hashes, "BLOCK_BYTES", 4096),
         mock.patch.object(Storage, "write", write),
     ):
         job.run(tmp_path, [1])
@@ -332,7 +339,7 @@ def test_a_window_that_would_take_too_many_files_is_refused(job, tmp_path):
 @pytest.mark.parametrize(
     ("value", "text"),
     [
-        (8, "8 is 8 B. Give it a unit"),
+        (8, "8 is 8 B. Give a size"),
         ("lots", "a size such as"),
         ("50%", "a size such as"),
         (0, "whole number"),

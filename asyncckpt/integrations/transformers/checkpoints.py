@@ -33,6 +33,7 @@ from asyncckpt.integrations.transformers import trl_state
 from asyncckpt.integrations.transformers.folders import (
     Folders,
     StepFiles,
+    folder_name,
     is_trainers_own,
     last_of_trainer_in,
 )
@@ -81,6 +82,19 @@ class Checkpoints:
         self._sure_best = _Best(None, None, None)  # the last that is known to be stored
         self._new_best = self._sure_best  # that of `progress.pending_best`
         self.checkpointer = self._handle({_OURS: self.progress})
+
+    def lacks_last_step(self) -> bool:
+        """Whether training ends here, at a step that is still to be saved.
+
+        A share or an outage may leave the newest checkpoint at any earlier step.
+        """
+        trainer, every = self._trainer, self._options.get("every")
+        is_wanted = isinstance(every, str) or (
+            every and self._options.get("max_outage")
+        )
+        name = folder_name(trainer.state.global_step)
+        is_saved = self.files is not None and self.files.path.name == name
+        return bool(is_wanted and trainer.control.should_training_stop and not is_saved)
 
     def attach(self) -> None:
         """Take the objects that the trainer has just prepared, at step 0."""

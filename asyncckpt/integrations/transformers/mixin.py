@@ -301,7 +301,8 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         saver, step = self._async_saver, self.state.global_step
         with saver.holding_commit():
             super()._maybe_log_save_evaluate(*args, **kwargs)
-        if not ends_epoch and checkpoints.checkpointer.is_due(step):
+        is_due = not ends_epoch and checkpoints.checkpointer.is_due(step)
+        if is_due or checkpoints.lacks_last_step():
             with saver.holding_commit():
                 saver.save_on_schedule()
                 self.control = self.callback_handler.on_save(
