@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ from asyncckpt.staging.buffers import Buffer
 from asyncckpt.staging.copies import Batch
 from asyncckpt.staging.plan import BufferPlan
 from asyncckpt.staging.stager import Stager
+
+# A write takes more of a core than the copy of its bytes. With no core to spare, only
+# this part of the share is written during the call.
+_AHEAD_SHARE = 1 / 64
 
 
 class WholeShare(Stager):
@@ -34,6 +39,11 @@ class WholeShare(Stager):
         self._now = [batch for batch in on_host if not batch.is_deferred]
         self._deferred = [batch for batch in on_host if batch.is_deferred]
         self._targets: dict[Batch, list[Tensor]] = {}
+        self._ahead = set(self.order)  # the files that may be written during the call
+        if self._is_long and not _has_spare_cores():
+            self._ahead = _smallest_files(plan)
+            self.order = sorted(self.order, key=lambda n: n not in self._ahead)
+            self._now.sort(key=lambda batch: batch.file not in self._ahead)
 
     def copy_rest(self) -> None:
         self._copy_now(self._now)
@@ -42,7 +52,7 @@ class WholeShare(Stager):
         yield self._await_file(file)[start:stop]
 
     def yield_to_call(self) -> None:
-        if not (self._call_ended.is_set() or _has_spare_cores()):
+        if len(self._ahead) < len(self.order):
             self._call_ended.wait(self._timeout)
 
     def release(self, *, in_use: bool = False) -> None:
@@ -82,7 +92,7 @@ class WholeShare(Stager):
             self._copy_in_place(batch)
 
     def _await_file(self, number: int) -> memoryview:
-        if number:  # The first file goes ahead in any case.
+        if number not in self._ahead:
             self.yield_to_call()
         self._await(self._filled[number])
         self._await_gpus(number, self._timeout)
@@ -100,6 +110,13 @@ class WholeShare(Stager):
         self._copy(batch, self._targets.get(batch, []), beside=batch.is_deferred)
         if self._views.keys().isdisjoint(self._batches.of_file[batch.file]):
             self._filled[batch.file].set()
+
+
+def _smallest_files(plan: BufferPlan) -> set[int]:
+    by_size = sorted((shard.size, n) for n, (shard, _) in enumerate(plan.files))
+    totals = accumulate(size for size, _ in by_size)
+    count = sum(total <= plan.buffer_bytes * _AHEAD_SHARE for total in totals)
+    return {number for _, number in by_size[: max(count, 1)]}
 
 
 def _has_spare_cores() -> bool:

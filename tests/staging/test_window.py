@@ -138,7 +138,7 @@ def test_the_first_files_are_written_while_a_later_one_is_copied(
     copy, order = Stager._copy, []
 
     def last_waits(stager, batch, *args, **kwargs):
-        if batch.file == len(stager.plan.files) - 1:
+        if batch.file == stager.order[-1]:
             order.append(written.wait(100))
         copy(stager, batch, *args, **kwargs)
 
