@@ -197,7 +197,7 @@ def _await_wishes(ranks: int) -> list[_Listed]:
 def _fair_part(nbytes: int, ranks: int, listed: list[_Listed]) -> tuple[int, int]:
     """Return how much of its wish this rank may take, and what all of them have."""
     others = [claim for claim in listed if claim.pid != os.getpid()]
-    held, room = sum(c.nbytes for c in listed if not c.is_wish), _room_for(listed)
+    held, room = sum(c.nbytes for c in listed if not c.is_wish), _room_for_buffers()
     # A rank that has not been heard from may be late, and as large as this one.
     absent = max(ranks - 1 - len({c.pid for c in others if c.is_wish}), 0)
     wishes = [claim.nbytes for claim in others if claim.is_wish] + [nbytes] * (
@@ -206,14 +206,14 @@ def _fair_part(nbytes: int, ranks: int, listed: list[_Listed]) -> tuple[int, int
     return min(nbytes, level_of(wishes, max(_usable(room) - held, 0))), room
 
 
-def _room_for(listed: list[_Listed]) -> int:
-    """Return what would be available if none of these claims had been filled."""
-    claimed: Counter[int] = Counter()
-    for claim in listed:  # A wish may have been granted since.
-        claimed[claim.pid] += claim.nbytes
+def _room_for_buffers() -> int:
+    """Return what would be available if none of the job's buffers had been filled."""
     # What a rank fills between two readings is missed, so repeat them while one does.
     deadline, before, room = time.monotonic() + _CLAIM_WAIT_SECONDS, None, 0
     while time.monotonic() < deadline or before is None:
+        claimed: Counter[int] = Counter()
+        for claim in (each for each in _listed_claims() if not each.is_wish):
+            claimed[claim.pid] += claim.nbytes
         filled = claimed.total() - sum(itertools.starmap(_unfilled, claimed.items()))
         if filled == before:
             break

@@ -143,6 +143,12 @@ def test_what_another_rank_has_filled_is_not_counted_twice():
         assert granted(100 * GIB) == 92 * GIB - 16 * MIB
 
 
+def test_memory_that_only_looks_like_a_buffer_is_not_counted_as_free(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with other_rank(300 * GIB, filled=8 * MIB, is_wish=True):
+        assert granted(300 * GIB) == 46 * GIB
+
+
 def test_another_jobs_claims_do_not_count(monkeypatch):
     with other_rank(99 * GIB):
         monkeypatch.setenv("MASTER_ADDR", "another job")
