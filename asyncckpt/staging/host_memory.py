@@ -214,7 +214,7 @@ def _room_for_buffers() -> int:
         claimed: Counter[int] = Counter()
         for claim in (each for each in _listed_claims() if not each.is_wish):
             claimed[claim.pid] += claim.nbytes
-        filled = claimed.total() - sum(itertools.starmap(_unfilled, claimed.items()))
+        filled = sum(itertools.starmap(_filled, claimed.items()))
         if filled == before:
             break
         before, room = filled, filled + available()
@@ -272,22 +272,22 @@ def _listed_claims() -> list[_Listed]:
     return list({(claim.pid, claim.number): claim for claim in claims}.values())
 
 
-def _unfilled(pid: int, claimed: int) -> int:
-    """Return how much of its claims a process has yet to fill. This is slow to read.
+def _filled(pid: int, claimed: int) -> int:
+    """Return how much of its claims a process has filled. This is slow to read.
 
     Our buffers are told from its other memory by their flag "do not copy on fork".
     """
     try:
         lines = Path(f"/proc/{pid}/smaps").read_bytes().splitlines()
     except OSError:
-        return claimed
-    resident = 0
+        return 0
+    filled = resident = 0
     for line in lines:
         if line.startswith(b"Anonymous:"):
             resident = int(line.split()[1]) << 10
         elif line.startswith(b"VmFlags:") and b" dc" in line:
-            claimed -= resident
-    return max(claimed, 0)
+            filled += resident
+    return min(filled, claimed)
 
 
 def _drop_inherited_claims() -> None:
