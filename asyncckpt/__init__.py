@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from asyncckpt.format.best import Best
     from asyncckpt.format.values import register_codec
     from asyncckpt.load.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+    from asyncckpt.runtime.options import LocalTier
     from asyncckpt.save.pending import PendingSave
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "CommitUnknownError",
     "DamagedCheckpointError",
     "HostMemoryError",
+    "LocalTier",
     "MismatchError",
     "MissingDependencyError",
     "NewerFormatError",
@@ -56,6 +58,7 @@ _HOMES = {
     "AsyncCheckpointer": "checkpointer",
     "Best": "format.best",
     "Checkpoint": "load.checkpoint",
+    "LocalTier": "runtime.options",
     "PendingSave": "save.pending",
     "export": "exporting.pipeline",
     "list_checkpoints": "load.checkpoint",

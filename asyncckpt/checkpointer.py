@@ -12,6 +12,7 @@ from asyncckpt.errors import UsageError, flag_of, seconds_of, whole_number
 from asyncckpt.format.best import Best
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.runtime.options import (
+    LocalTier,
     Options,
     host_memory_of,
     interval_of,
@@ -19,7 +20,7 @@ from asyncckpt.runtime.options import (
     retention_of,
 )
 from asyncckpt.runtime.process import process
-from asyncckpt.runtime.run import Run
+from asyncckpt.runtime.run import Due, Run
 from asyncckpt.runtime.signals import signals_of
 from asyncckpt.save.context import SaveOptions
 from asyncckpt.save.pending import PendingSave
@@ -67,6 +68,8 @@ class AsyncCheckpointer:
             of the process group's timeout.
         max_outage: Train on through a store that is down, and raise only once nothing
             has committed for this long. ``load`` waits as long for it.
+        local: A ``LocalTier``. ``maybe_save`` then also saves often to the nodes' own
+            memory or disks, and ``load`` resumes from there if it can.
         run_hooks: Run the accelerator's ``save_state`` and ``load_state`` pre-hooks.
         on_commit: Called with each new ``Checkpoint``, on rank 0, in the background.
     """
@@ -88,6 +91,7 @@ class AsyncCheckpointer:
         timeout: float = 300.0,
         arrival_timeout: float | None = None,
         max_outage: timedelta | float | None = None,
+        local: LocalTier | None = None,
         run_hooks: bool = False,
         on_commit: Callable[[Checkpoint], object] | None = None,
     ) -> None:
@@ -111,11 +115,12 @@ class AsyncCheckpointer:
             signals_of(preemption_signals),
             seconds_of(timeout, "timeout"),
             arrival_timeout,
-        )
+        ).with_tier(local)
         if path is None:  # not `checkpoints`, inside which accelerate deletes
             path = os.path.join(self._source.project_dir or "", "async-checkpoints")
         self._location = Location.parse(path)
         self._run.storage(self._options)  # a missing extra shows now, not hours later
+        self._run.local_saves(self._options)  # as does a folder that is not ours
         self._run.schedule.listen(self._options)
         self._run.warm(self._source, self._options)
 
@@ -159,19 +164,22 @@ class AsyncCheckpointer:
 
         An ordinary step involves no other rank. Within an accumulation it does nothing.
         A save that is due by time or share is put off while another is in flight.
+        For a save that is only for the local tier, it returns ``None`` too.
         """
         run, source, options = self._run, self._source, self._options
-        if options.every is None and not options.needs_trigger:
+        if not (options.every or options.needs_trigger or options.local):
             raise UsageError(
-                "maybe_save would never save. Give the checkpointer every= or "
+                "maybe_save would never save. Give the checkpointer every=, local= or "
                 "preemption_signals=, or call save."
             )
         refuse_inside_on_commit()
         step = whole_number(step, "step")
         run.warm(source, options)
-        if source.members().is_accumulating() or not run.schedule.is_due(step, options):
+        if source.members().is_accumulating():
             return None
-        return self.save(step, metadata=metadata)
+        if (due := run.due(step, options)) is Due.LOCAL:
+            run.save(source, options, step, metadata, is_local_only=True)
+        return self.save(step, metadata=metadata) if due is Due.DURABLE else None
 
     def load(
         self,

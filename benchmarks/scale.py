@@ -42,8 +42,6 @@ from asyncckpt.load.plan import holders, plan_spans
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.save import commit, pipeline
 from asyncckpt.save.context import SaveOptions
-from asyncckpt.save.history import History
-from asyncckpt.save.holdings import RankListing
 from asyncckpt.save.retention import Retention
 from asyncckpt.save.write import Ack, Staged
 from asyncckpt.state.restore.stored import StoredState
@@ -130,17 +128,10 @@ def _save(peers: Peers, run: Path, rank: SimulatedRank) -> str:
 def _without_uploads(run: Path) -> Any:
     """The first save makes the files. For a later one, rank 0 moves them into place."""
 
-    def write_share(
-        rendezvous: Rendezvous,
-        storage: SaveStorage,
-        history: History,
-        staged: Any,
-        replicas: dict[str, int],
-        listing: RankListing,
-    ) -> Ack:
-        rank, folder = staged.stager, run / storage.attempt.folder
+    def write_share(share: Any, storage: SaveStorage, *_: object) -> Ack:
+        rank, folder = share.staged.stager, run / storage.attempt.folder
         if rank.ack is None:
-            return rank.write(folder, listing)
+            return rank.write(folder, share.listing)
         if rank.rank == 0:
             (folder / LOCK).unlink()
             run.with_name(_SET_ASIDE).rename(folder)

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from asyncckpt.cli.options import AsJson, StorageOptions, open_run, others_in
-from asyncckpt.cli.output import Column, Exit, count_text, print_json, print_table, say
+from asyncckpt.cli.output import Column, Exit, print_json, print_table, say, say_freed
+from asyncckpt.cli.tier import gc_tier, node_folders
 from asyncckpt.errors import CheckpointNotFoundError
 from asyncckpt.log import size_text
 from asyncckpt.save.gc import Leftover, find_leftovers, remove
@@ -24,7 +25,10 @@ _COLUMNS = (
 
 
 def gc(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A run: folder or URL.")],
+    path: Annotated[
+        str,
+        typer.Argument(metavar="PATH", help="A run, or a local tier: folder or URL."),
+    ],
     delete: Annotated[
         bool, typer.Option("--delete", help="Delete them. Without it, a dry run.")
     ] = False,
@@ -33,14 +37,19 @@ def gc(
         typer.Option(
             "--job-ended",
             help="You are sure that nothing is saving or copying to this run, so its "
-            "last unfinished saves can go too.",
+            "last unfinished saves can go too. In a local tier, everything goes.",
         ),
     ] = False,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> Exit:
-    """Clear the saves that will never commit. It never deletes a checkpoint."""
+    """Clear the saves that will never commit. It never deletes a run's checkpoint."""
     storage = open_run(path, storage_options)
+    if storage.location.is_local and (
+        nodes := node_folders(storage, find_folders(storage))
+    ):
+        gc_tier(nodes, delete=delete, job_ended=job_ended, as_json=as_json)
+        return Exit.FINE
     leftovers = find_leftovers(storage, job_ended=job_ended)
     if not (leftovers or storage.location.is_local or storage.list()):
         raise CheckpointNotFoundError(
@@ -57,14 +66,7 @@ def gc(
         return Exit.FINE
     print_table(_COLUMNS, [_row(result) for result in results])
     sizes = [result["nbytes"] for result in results if result["state"] != "kept"]
-    amount = f"{count_text(len(sizes), 'folder')}, {size_text(sum(sizes))}"
-    say()
-    if not sizes:
-        say("Nothing can be deleted safely.")
-    elif delete:
-        say(f"Deleted {amount}.")
-    else:
-        say(f"This was a dry run. --delete removes {amount}.")
+    say_freed(sizes, delete=delete)
     if any(leftover.may_commit for leftover in leftovers):
         say("If no job is running, --job-ended clears the unfinished ones too.")
     return Exit.FINE

@@ -18,6 +18,7 @@ from asyncckpt.cli.output import (
     print_table,
     tell,
 )
+from asyncckpt.cli.tier import ls_tier, node_folders
 from asyncckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
@@ -52,7 +53,10 @@ _COLUMNS = (
 def ls(
     path: Annotated[
         str,
-        typer.Argument(metavar="PATH", help="A run or one checkpoint: folder or URL."),
+        typer.Argument(
+            metavar="PATH",
+            help="A run, one checkpoint, or a local tier: folder or URL.",
+        ),
     ],
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
@@ -60,6 +64,9 @@ def ls(
     """List a run's saves, oldest first, with the damaged and the uncommitted."""
     storage = open_run(path, storage_options)
     folders = find_folders(storage)
+    if nodes := node_folders(storage, folders):
+        ls_tier(nodes, as_json)
+        return Exit.FINE
     if not folders:
         if others := others_in(storage):
             raise CheckpointNotFoundError(

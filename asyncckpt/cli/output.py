@@ -25,10 +25,11 @@ from asyncckpt.errors import (
     printable,
 )
 from asyncckpt.load.verify import Progress
+from asyncckpt.log import size_text
 
 _GAP = 2
 _STYLES = {
-    **dict.fromkeys(("committed", "sound", "deleted"), "green"),
+    **dict.fromkeys(("committed", "complete", "sound", "deleted"), "green"),
     **dict.fromkeys(("uncommitted", "abandoned", "newer"), "yellow"),
     "damaged": "red",
 }
@@ -76,6 +77,18 @@ def one_line(value: object) -> str:
 
 def say(text: str = "") -> None:
     print(one_line(text))
+
+
+def say_freed(sizes: Sequence[int], *, delete: bool) -> None:
+    """Sum up the folders that ``gc`` has deleted, or would."""
+    amount = f"{count_text(len(sizes), 'folder')}, {size_text(sum(sizes))}"
+    say()
+    if not sizes:
+        say("Nothing can be deleted safely.")
+    elif delete:
+        say(f"Deleted {amount}.")
+    else:
+        say(f"This was a dry run. --delete removes {amount}.")
 
 
 def tell(text: str) -> None:

@@ -20,7 +20,7 @@ import msgspec
 from asyncckpt.distributed import calls
 from asyncckpt.distributed.calls import Call, Verdict
 from asyncckpt.distributed.peers import Peers
-from asyncckpt.distributed.store import RoundKeys
+from asyncckpt.distributed.store import RoundKeys, polling
 from asyncckpt.errors import CheckpointError, RankError, describe_error, rebuild_error
 from asyncckpt.interrupts import always
 from asyncckpt.log import logger
@@ -32,7 +32,6 @@ _CATCH_UP_SECONDS = 5.0
 _LINGER_SECONDS = 5.0
 _BEAT_SECONDS = 2.0
 _MOST_RANKS_LISTED = 64
-_POLLS_A_SECOND = 4000  # of all ranks together
 
 
 @dataclass
@@ -75,6 +74,15 @@ class Rendezvous:
     @property
     def rank(self) -> int:
         return self._peers.rank
+
+    @property
+    def peers(self) -> Peers:
+        return self._peers
+
+    @property
+    def token(self) -> str:
+        """A text that all ranks share once they have arrived, and no other call has."""
+        return self._keys.token if self._keys else ""
 
     @property
     def has_failed(self) -> bool:
@@ -351,11 +359,4 @@ class Rendezvous:
                     break
 
     def _polling(self) -> Iterator[float]:
-        """Yield the seconds waited, with pauses that grow to a sixteenth of that."""
-        # All ranks ask one store, and rank 0's requests must get through.
-        crowd = min(self._peers.size / _POLLS_A_SECOND, 1.0) if self.rank else 0.0
-        start = time.monotonic()
-        while True:
-            waited = time.monotonic() - start
-            yield waited
-            time.sleep(max(min(waited / 16, 0.25), crowd, 0.001))
+        return polling(self._peers.size if self.rank else 0)  # Rank 0 goes first.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -13,9 +14,26 @@ from msgspec import Raw
 
 from asyncckpt.distributed.calls import Verdict
 from asyncckpt.errors import RankError
-from asyncckpt.threads import Task
+from asyncckpt.threads import Flag, Task
 
 _ABSENT = b"\0"  # never a value that we store
+_POLLS_A_SECOND = 4000  # of all ranks together
+
+
+def polling(
+    ranks: int, longest: float = 0.25, until: Flag | None = None
+) -> Iterator[float]:
+    """Yield the seconds waited, with pauses that grow to a sixteenth of that.
+
+    So many ``ranks`` ask one store meanwhile, and other requests must get through.
+    """
+    crowd, start = min(ranks / _POLLS_A_SECOND, 1.0), time.monotonic()
+    pause = until.wait if until else time.sleep
+    while True:
+        waited = time.monotonic() - start
+        yield waited
+        if pause(max(min(waited / 16, longest), crowd, 0.001)):
+            return
 
 
 class StoreClient:

@@ -89,6 +89,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     finite: bool | None = None  # of the trainable weights; None if they were not judged
     unequal: list[str] = []  # replicated weights whose copies were found to differ
     homes: list[int] = []  # if a component is staged, a rank for each set of tensors
+    # In the local tier: the identities of the saves to the run that it descends from.
+    follows: list[str] | UnsetType = UNSET
 
     @property
     def world_size(self) -> int:
@@ -136,6 +138,10 @@ class _Version(Struct):
     """The fields that every later format must keep, besides the opening hash."""
 
     version: int
+
+
+class _Files(Struct):
+    files: list[ShardFile]
 
 
 class _Needs(Struct):
@@ -197,6 +203,11 @@ def decode_index(data: bytes, manifest: Manifest, rank: int) -> Index:
     _check_tensors(index.own, manifest)
     _require(all(_can_own(rank, t, manifest) for t in index.own), "list of own tensors")
     return index
+
+
+def shards_in(index: bytes) -> list[ShardFile]:
+    """Decode only an index's list of files."""
+    return _decode(index, _Files, "an index").files
 
 
 def stored_pieces(index: Index, tensor: TensorInfo) -> list[Stored]:

@@ -31,6 +31,11 @@ class Attempt:
     def folder(self) -> str:
         return f"step-{self.step:08d}-{self.serial:06d}-{self.lineage}{self.token}"
 
+    @property
+    def identity(self) -> str:
+        """What a save's folder in the local tier and its folder in the run share."""
+        return f"{self.step}-{self.lineage}{self.token}"
+
     @staticmethod
     def parse(folder: str) -> Attempt | None:
         if match := _FOLDER.fullmatch(folder):

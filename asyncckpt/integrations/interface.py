@@ -5,7 +5,7 @@ The rest comes from the public ``asyncckpt`` package. Nothing here is public.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +30,10 @@ from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
+from asyncckpt.load.sources.tier import TierReader
 from asyncckpt.log import logger
 from asyncckpt.runtime.outage_wait import waiting_out
+from asyncckpt.runtime.run import Due
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave
 from asyncckpt.state.sources import ExactMapping
@@ -41,6 +43,7 @@ from asyncckpt.storage.catalog import newest_first
 __all__ = [
     "LEFT_OUT",
     "NO_POSITION",
+    "Due",
     "ExactMapping",
     "Handle",
     "Listing",
@@ -64,6 +67,7 @@ class SavedFiles:
         self.step = reader.manifest.step
         self.components = list(reader.manifest.components)
         self.has_files = bool(reader.manifest.attachments)
+        self.is_local = isinstance(reader, TierReader)
         #: Its own folder, if another tool wrote it.
         self.foreign: Location | None = None
         if isinstance(reader, ForeignSource):
@@ -203,9 +207,13 @@ class Handle(AsyncCheckpointer):
     def timeout(self) -> float:
         return self._options.timeout
 
-    def is_due(self, step: int) -> bool:
-        """Whether ``maybe_save`` would save. If so, the caller must."""
-        return self._run.schedule.is_due(step, self._options)
+    def due(self, step: int) -> Due:
+        """Which save ``maybe_save`` would make. The caller must make it."""
+        return self._run.due(step, self._options)
+
+    def save_locally(self, step: int, *, metadata: Mapping[str, Any]) -> None:
+        self._before_waiting()
+        self._run.save(self._source, self._options, step, metadata, is_local_only=True)
 
     def join(self) -> None:
         """Block until no save is in flight, and raise none of their errors."""
@@ -214,7 +222,7 @@ class Handle(AsyncCheckpointer):
 
     def was_lost(self, pending: PendingSave) -> bool:
         """Wait as the next save would. Return whether an outage ended ``pending``."""
-        if self._options.save.max_outage is None:
+        if not (self._options.save.max_outage or self._options.local):
             return False
         self._before_waiting()
         self._run.make_way()

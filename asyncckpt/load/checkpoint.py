@@ -116,7 +116,7 @@ def reader_of(checkpoint: Checkpoint) -> CheckpointSource:
     return reopen(origin.storage, origin.folder, origin.saved_as)
 
 
-def checkpoint_of(storage: Storage, commit: Commit) -> Checkpoint:
+def checkpoint_of(storage: Storage, commit: Commit, saved_as: str = "") -> Checkpoint:
     manifest = commit.manifest
     try:
         metadata = decode_metadata(manifest.metadata)
@@ -130,7 +130,7 @@ def checkpoint_of(storage: Storage, commit: Commit) -> Checkpoint:
         world_size=manifest.world_size,
         metrics={},
         notes=(),
-        _origin=Origin(storage, commit.folder, manifest.folder),
+        _origin=Origin(storage, commit.folder, saved_as or manifest.folder),
     )
 
 

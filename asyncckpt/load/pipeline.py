@@ -31,11 +31,13 @@ from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
 from asyncckpt.load.choice import LoadRequest
 from asyncckpt.load.fitting import ImportedRestoration
 from asyncckpt.load.fitting.hub import plan_empty_buffers
+from asyncckpt.load.local import LocalLoad, survey_tier
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.crcs import PartialCrcs, join_crcs, unchecked_notes
 from asyncckpt.load.sources.foreign import FOREIGN, ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
 from asyncckpt.load.sources.reopen import reopen
+from asyncckpt.load.sources.tier import TierReader
 from asyncckpt.load.transfer import IN_PLACE_HINT, StagedLoad, free_address_space
 from asyncckpt.log import logger
 from asyncckpt.staging.buffers import pool
@@ -44,10 +46,11 @@ from asyncckpt.state.job import Job, PartialLoads, expected_bytes
 from asyncckpt.state.restore import Restoration
 from asyncckpt.state.restore.stored import Claims, join_claims
 from asyncckpt.state.sources import Source
-from asyncckpt.storage import Storage
+from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import Commit, Folder
 from asyncckpt.storage.rivals import KnownFolders, survey_before_load
 from asyncckpt.threads import collector_paused, short_turns
+from asyncckpt.tier.state import Tier
 
 _MOST_NOTES = 50
 
@@ -68,9 +71,11 @@ class LoadContext:
     run_hooks: bool
     take_files: Callable[[CheckpointSource], None] | None  # an integration's hook
     host_memory: int | None
-    # The load fills in these two, even if it fails or finds nothing.
+    tier: Tier | None
+    # The load fills in the rest, even if it fails or finds nothing.
     damaged: dict[str, str] = field(default_factory=dict)  # the reason, by folder
     seen: KnownFolders | None = None  # on rank 0, if it loads from its own run
+    local: LocalLoad | None = None  # if the tier had a part in it
 
 
 @dataclass
@@ -97,13 +102,13 @@ class _Checked:
 
 @dataclass
 class _Attempt:
-    """The load of one checkpoint. Its folder's serial is not known, or needed."""
+    """The load of one checkpoint."""
 
     context: LoadContext
     job: Job
-    folder: Folder
-    # On rank 0, which has opened it already.
-    commit: Commit | ForeignSource | None
+    place: Location
+    open: Callable[[], tuple[CheckpointSource, Checkpoint]]
+    finite_hint: str = ""  # for a note, if its weights turn out not to be finite
     damage: str = ""
 
     @contextmanager
@@ -116,10 +121,9 @@ class _Attempt:
             raise
         except Exception as error:  # This proves no damage, so there is no fallback.
             cause = as_checkpoint_error(error)
-            place = self.context.storage.location / self.folder.name
             hint = IN_PLACE_HINT if isinstance(cause, HostMemoryError) else ""
             raise type(cause)(
-                f"Cannot load {place}, so nothing was changed. {cause}{hint}"
+                f"Cannot load {self.place}, so nothing was changed. {cause}{hint}"
             ) from error
 
 
@@ -142,33 +146,31 @@ def load(context: LoadContext) -> Loaded | None:
             pool.stop_warming()
             if peers.rank == 0:  # before the choice, so that no commit goes unseen
                 context.seen = survey_before_load(context.run, request.location)
-        commits = choice.candidates(context.storage, request, context.lineage, damaged)
+        tier = context.tier if request.is_own_run and not request.best else None
+        if tier and (loaded := _load_locally(context, tier, job, rendezvous)):
+            return loaded
+        storage = context.storage
+        commits = choice.candidates(storage, request, context.lineage, damaged)
 
         while True:
-            # The plan's many small objects would set off a full collection.
-            with short_turns(), collector_paused(), ExitStack() as cleanup:
-                # 2. Rank 0 picks a checkpoint, newest first, and tells the others.
-                commit = None
+            # 2. Rank 0 picks a checkpoint, newest first, and tells the others.
+            commit = None
+            with short_turns(), collector_paused():
                 if peers.rank == 0:
                     with rendezvous.heartbeat():
                         commit = next(commits, None)
                 picked = rendezvous.broadcast(
-                    commit and choice.summary(commit, context.storage)
+                    commit and choice.summary(commit, storage)
                 )
-                if not picked:
-                    break
-                name, saved_as, damage = picked
-
-                if not damage:
-                    unstepped = job.unstepped_optimizers()
-                    cleanup.callback(_clear_state, unstepped)
-                    attempt = _Attempt(context, job, Folder(name, serial=0), commit)
-                    checked, damage = _check(attempt, rendezvous, saved_as, cleanup)
-                if not damage:
-                    assert checked
-                    unstepped.clear()
-                    with context.partial_loads.overwriting(job, request.only):
-                        return _apply(context, rendezvous, checked)  # 9 and 10.
+            if not picked:
+                break
+            name, saved_as, damage = picked
+            if not damage:
+                opener = partial(_open, storage, name, saved_as, commit)
+                attempt = _Attempt(context, job, storage.location / name, opener)
+                loaded, damage = _try(attempt, rendezvous)
+                if loaded:
+                    return loaded
 
             damaged[name] = damage
             if not (request.falls_back and name) or saved_as.startswith(FOREIGN):
@@ -184,29 +186,73 @@ def load(context: LoadContext) -> Loaded | None:
     return None
 
 
+def _load_locally(
+    context: LoadContext, tier: Tier, job: Job, rendezvous: Rendezvous
+) -> Loaded | None:
+    """Try the local checkpoints that the run stands behind, newest first."""
+    step, nbytes = context.request.step, None
+    if not context.request.only:
+        nbytes = expected_bytes(job)
+    with short_turns(), collector_paused():
+        local = context.local = survey_tier(rendezvous, tier, context.run, nbytes)
+    if not (
+        wanted := [c for c in local.choice.candidates if step in (None, c.attempt.step)]
+    ):
+        return None
+    with tier.exchange(rendezvous, local.placement) as exchange:
+        for candidate in wanted:
+            local.served, place = candidate, tier.folder.location / candidate.folder
+            opener, hint = partial(local.open, exchange, candidate), local.finite_hint()
+            attempt = _Attempt(context, job, place, opener, hint)
+            loaded, damage = _try(attempt, rendezvous)
+            if loaded:
+                return loaded
+            local.served, local.failures[candidate.folder] = None, damage
+    return None
+
+
+def _open(
+    storage: Storage, name: str, saved_as: str, commit: Commit | ForeignSource | None
+) -> tuple[CheckpointSource, Checkpoint]:
+    """Rank 0 has the ``commit``, and need not read it again."""
+    folder = Folder(name, serial=0)  # The serial is not known, or needed.
+    reader: CheckpointSource
+    if isinstance(commit, Commit):
+        reader = Reader(storage, folder, commit.manifest)
+    else:
+        reader = commit or reopen(storage, folder, saved_as)
+    return reader, checkpoint_of(storage, Commit(folder, reader.manifest))
+
+
+def _try(attempt: _Attempt, rendezvous: Rendezvous) -> tuple[Loaded | None, str]:
+    """Load one checkpoint. If a rank finds damage, change nothing and return that."""
+    context, job = attempt.context, attempt.job
+    # The plan's many small objects would set off a full collection.
+    with short_turns(), collector_paused(), ExitStack() as cleanup:
+        unstepped = job.unstepped_optimizers()
+        cleanup.callback(_clear_state, unstepped)
+        checked, damage = _check(attempt, rendezvous, cleanup)
+        if damage:
+            return None, damage
+        assert checked
+        unstepped.clear()
+        with context.partial_loads.overwriting(job, context.request.only):
+            return _apply(context, rendezvous, checked), ""  # 9 and 10.
+
+
 def _check(
-    attempt: _Attempt, rendezvous: Rendezvous, saved_as: str, cleanup: ExitStack
+    attempt: _Attempt, rendezvous: Rendezvous, cleanup: ExitStack
 ) -> tuple[_Checked | None, str]:
     """Read and check all that this rank needs, and change nothing live.
 
     Returns that, or else the damage that some rank has found.
     """
-    context, job, folder, commit = (
-        attempt.context,
-        attempt.job,
-        attempt.folder,
-        attempt.commit,
-    )
-    request, storage, claims = context.request, context.storage, None
+    context, job = attempt.context, attempt.job
+    request, claims = context.request, None
     with rendezvous.heartbeat(), attempt.noting_damage():
         # 3. Read the manifest, and find the tensors that this rank has a place for.
-        reader: CheckpointSource
-        if isinstance(commit, Commit):
-            reader = Reader(storage, folder, commit.manifest)
-        else:
-            reader = commit or reopen(storage, folder, saved_as)
+        reader, checkpoint = attempt.open()
         manifest = reader.manifest
-        checkpoint = checkpoint_of(storage, Commit(folder, manifest))
         with reader.naming_damage():
             free_address_space(manifest.nbytes)
             asked = request.only, request.strict, request.renames
@@ -239,9 +285,10 @@ def _check(
         hook_files = _fetch_files(context, reader, restoration.notes, cleanup)
 
         # 7. Decode the Python values, which may still show a mismatch.
-        if isinstance(commit, Commit) and manifest.finite is False:
-            note = choice.non_finite_note(storage, commit, context.run)
-            restoration.notes.insert(0, note)
+        if rendezvous.rank == 0 and manifest.finite is False:
+            commit = Commit(reader.folder, manifest)
+            note = choice.non_finite_note(context.storage, commit, context.run)
+            restoration.notes.insert(0, note + attempt.finite_hint)
         restoration.prepare()
         checked = _Checked(reader, checkpoint, restoration, staged, hook_files)
 
@@ -271,6 +318,10 @@ def _apply(context: LoadContext, rendezvous: Rendezvous, checked: _Checked) -> L
     with rendezvous.heartbeat():
         restoration.finish()
     notes = rendezvous.gather_and_decide(restoration.notes, _merged)
+    if local := context.local:
+        if isinstance(reader := checked.reader, TierReader):
+            local.bytes_read = rendezvous.gather_and_decide(reader.bytes_read, _sums)
+        notes = [*local.notes(manifest.step), *notes]
 
     nbytes = manifest.nbytes
     if context.request.only:
@@ -334,6 +385,10 @@ def _verdict(attempt: _Attempt, reader: CheckpointSource, votes: list[_Vote]) ->
 
 def _first(votes: list[str]) -> str:
     return next(filter(None, votes), "")
+
+
+def _sums(by_rank: list[list[int]]) -> list[int]:
+    return [sum(column) for column in zip(*by_rank, strict=True)]
 
 
 def _merged(notes: list[list[str]]) -> list[str]:

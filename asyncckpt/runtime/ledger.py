@@ -7,25 +7,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from asyncckpt.interrupts import always
-from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.runtime.cost import CostMeter, SaveCost
 from asyncckpt.save.context import Saves
 from asyncckpt.save.pending import Outcome
 
 
 class Ledger:
-    """Any thread may read its properties. Only the training thread calls the rest."""
+    """Any thread may read its properties. Only the training thread calls the rest.
 
-    def __init__(self, saves: Saves) -> None:
+    Local saves also wait for those ``beside`` them to land, whose cost is not theirs.
+    """
+
+    def __init__(self, saves: Saves, beside: Saves | None = None) -> None:
         self.meter = CostMeter(time.monotonic())
-        self._saves = saves
+        self._saves, self._beside = saves, beside
         self._is_in_save = False
         self._latest: tuple[SaveCost, Outcome] | None = None
 
     @property
     def is_in_flight(self) -> bool:
         """Whether a save that began now might have to wait for the one before."""
-        if self._is_in_save:
+        other = self._beside and self._beside.latest
+        if self._is_in_save or (other and other.holds_up_tier):
             return True
         if not (latest := self._saves.latest):
             return False
@@ -58,10 +61,7 @@ class Ledger:
     def _read_stall(self) -> None:
         if self._latest:
             cost, outcome = self._latest
-            status, value = outcome.status, outcome.value
-            # The commit gives the slowest rank's stall, with the time on its GPU.
-            figures = value.metrics if isinstance(value, Checkpoint) else {}
-            slowest = figures.get("checkpoint/stall_seconds", 0.0)
-            cost.stall = max(slowest, cost.in_call + status.later_stall)
+            status = outcome.status
+            cost.stall = max(status.slowest_stall, cost.in_call + status.later_stall)
             if status.ended is not None:
                 cost.flight = status.ended - cost.started

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from signal import Signals
 from typing import Any, cast
 
@@ -29,6 +30,38 @@ LEAST_HOST_MEMORY = 1 << 20
 _PERCENT = re.compile(r" *([0-9]+\.?[0-9]*|\.[0-9]+) *% *")
 
 
+# Beside the snapshot, a tier has buffers for replicas and for uploads. Each takes this
+# many bytes, or this part of `host_memory`.
+_TIER_BYTES, _TIER_SHARE = 520 << 20, 8
+
+
+@dataclass(frozen=True)
+class LocalTier:
+    """Frequent checkpoints on each node's own memory or disk, for ``local=``.
+
+    Args:
+        path: A folder that outlives the process, such as ``/dev/shm/ckpt``.
+        every: How often ``maybe_save`` saves there: in steps, as a ``timedelta``, or
+            as the share of training time that those saves may cost.
+        replicas: How many other nodes keep a copy of each node's files.
+    """
+
+    path: str | os.PathLike[str]
+    every: int | timedelta | str = "2%"
+    replicas: int = 1
+
+    def __post_init__(self) -> None:
+        if not (location := Location.parse(self.path)).is_local:
+            raise UsageError(
+                "LocalTier takes a folder on each node, such as /dev/shm/ckpt, not "
+                f"a {location.protocol}:// URL. Give that as the checkpointer's path."
+            )
+        if interval_of(self.every) is None:
+            raise UsageError("LocalTier's every must not be None. Leave it out for 2%.")
+        object.__setattr__(self, "path", location.path)
+        object.__setattr__(self, "replicas", whole_number(self.replicas, "replicas"))
+
+
 @dataclass(frozen=True)
 class Options:
     storage_options: Mapping[str, Any] | None
@@ -38,6 +71,8 @@ class Options:
     signals: tuple[Signals, ...]
     timeout: float
     arrival_timeout: float | None
+    local: LocalTier | None = None
+    tier_bytes: int = 0
     # Set by an integration.
     take_files: Callable[[CheckpointSource], None] | None = None
 
@@ -45,6 +80,26 @@ class Options:
         check_group(self.process_group)
         if not ((on_commit := self.save.on_commit) is None or callable(on_commit)):
             raise UsageError(f"on_commit must be a function, not {on_commit!r}.")
+
+    def with_tier(self, local: object) -> Options:
+        """Add the ``local`` option, whose buffers come out of ``host_memory``."""
+        if local is None:
+            return self
+        if not isinstance(local, LocalTier):
+            raise UsageError(
+                f"local must be like LocalTier('/dev/shm/ckpt'), not {local!r}."
+            )
+        if not (limit := self.save.host_memory):
+            return replace(self, local=local, tier_bytes=_TIER_BYTES)
+        each = min(limit // _TIER_SHARE, _TIER_BYTES)
+        save = replace(self.save, host_memory=limit - 2 * each)
+        return replace(self, save=save, local=local, tier_bytes=each)
+
+    @cached_property
+    def for_local_saves(self) -> Options:
+        assert self.local
+        save = replace(self.save, on_commit=None, max_outage=None)
+        return replace(self, save=save, every=interval_of(self.local.every), signals=())
 
     @property
     def needs_trigger(self) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncckpt import metrics
@@ -16,15 +18,17 @@ from asyncckpt.interrupts import entry_point
 from asyncckpt.load import pipeline as loading
 from asyncckpt.load.checkpoint import Checkpoint
 from asyncckpt.load.choice import LoadRequest
+from asyncckpt.load.local import LocalLoad
 from asyncckpt.log import logger
 from asyncckpt.runtime.ledger import Ledger
+from asyncckpt.runtime.local import LocalSaves, settings_of
 from asyncckpt.runtime.options import Options
 from asyncckpt.runtime.outage_wait import waiting_out
 from asyncckpt.runtime.schedule import Schedule
 from asyncckpt.save import pipeline as saving
 from asyncckpt.save.context import SaveContext, Saves
 from asyncckpt.save.outage import Newest
-from asyncckpt.save.pending import PendingSave, raise_first
+from asyncckpt.save.pending import Failure, PendingSave, raise_first
 from asyncckpt.save.task import refuse_inside_on_commit
 from asyncckpt.staging.buffers import pool
 from asyncckpt.state.hooks import Hooks
@@ -36,6 +40,14 @@ if TYPE_CHECKING:
     from asyncckpt.runtime.process import Process
 
 _T = TypeVar("_T")
+
+
+class Due(Enum):
+    """Which save ``maybe_save`` makes at a step."""
+
+    NONE = auto()
+    LOCAL = auto()
+    DURABLE = auto()
 
 
 class Run:
@@ -51,6 +63,7 @@ class Run:
             self.ledger,
             self.saves.outage,
         )
+        self.local: LocalSaves | None = None
         self._warmed_for = 0  # how many objects the source had then
         self._warned_of_hooks = self._warned_of_position = False
         self._storage: tuple[object, Storage] | None = None
@@ -58,10 +71,41 @@ class Run:
     @property
     def metrics(self) -> metrics.Metrics:
         """The figures of the latest commit or load, and the run's own as of now."""
-        if not (latest := self.saves.metrics):
+        local, newest = self.local, self.saves.outage.newest
+        latest = self.saves.metrics | (local.tier.metrics if local else {})
+        if not latest:
             return {}
-        newest = self.saves.outage.newest
-        return latest | metrics.of_run(self.ledger.share_lost, newest and newest.age)
+        lost = self.ledger.share_lost + (local.ledger.share_lost if local else 0.0)
+        if newest and metrics.LOCAL_STEP in latest:
+            latest |= metrics.of_tiers(latest[metrics.LOCAL_STEP], newest.step)
+        return latest | metrics.of_run(min(lost, 1.0), newest and newest.age)
+
+    @property
+    def all_saves(self) -> list[Saves]:
+        return [self.local.saves, self.saves] if self.local else [self.saves]
+
+    def local_saves(self, options: Options) -> LocalSaves | None:
+        """Checkpointers with equal options share one local tier."""
+        if options.local is None:
+            return None
+        if self.local is None or self.local.settings != settings_of(options):
+            new = LocalSaves(self._process, self.location, self.saves, options)
+            if self.local:
+                self.join("Another local tier")
+                self.local.schedule.stop()
+            self.local = new
+        return self.local
+
+    @entry_point
+    def due(self, step: int, options: Options) -> Due:
+        """Call it once at each update boundary. All ranks get the same answer."""
+        local = self.local_saves(options)
+        is_local = local and local.schedule.is_due(step, options.for_local_saves)
+        if self.schedule.is_due(step, options):
+            return Due.DURABLE
+        if local and is_local:
+            return Due.DURABLE if local.needs_durable() else Due.LOCAL
+        return Due.NONE
 
     @entry_point
     def save(
@@ -70,9 +114,12 @@ class Run:
         options: Options,
         step: int,
         metadata: Mapping[str, Any] | None,
+        *,
+        is_local_only: bool = False,
     ) -> PendingSave:
         process, peers = self._process, self._begin_call(source, options)
-        all_saves = [run.saves for run in process.runs.values()]
+        local = self.local_saves(options)
+        all_saves = [saves for run in process.runs.values() for saves in run.all_saves]
         for saves in all_saves:  # A burst of interrupts may have left one unstarted.
             if saves.latest:
                 saves.latest.start()
@@ -89,12 +136,28 @@ class Run:
             all_saves,
             process.partial_loads,
         )
+        if local:
+            context.tier, context.other_saves = local.tier, local.saves
+        elif self.local:  # No local checkpoint would name this save, so none counts.
+            self.local.needs_durable()
+            self.local.tier.start_over()
+        if local and is_local_only:
+            context.saves, context.other_saves = local.saves, self.saves
+            context.options, context.is_local_only = options.for_local_saves.save, True
         try:
-            with self.schedule.saving() as is_for_signal:
+            with (
+                local.schedule.saving() if local else nullcontext(),
+                nullcontext()
+                if is_local_only
+                else self.schedule.saving() as is_for_signal,
+            ):
                 if is_for_signal:
                     context.options = replace(options.save, is_last=True)
                 task = saving.start(context, step, metadata)
-                self.schedule.note(task.step)
+                if local:
+                    local.schedule.note(task.step)
+                if not is_local_only:
+                    self.schedule.note(task.step)
         finally:
             if process.is_exiting:  # as in an `atexit` function: nothing else will wait
                 process.drain()
@@ -110,8 +173,10 @@ class Run:
         for run in list(self._process.runs.values()):
             # Any of them may still be copying what we will overwrite. An outage of
             # another run's store must not hold this load up.
-            run.saves.join("load()", patience=math.inf if run is self else 0)
-            run.saves.remove_fence()
+            for saves in run.all_saves:
+                saves.join("load()", patience=math.inf if run is self else 0)
+                saves.remove_fence()
+        local = self.local_saves(options)
         started, own = time.monotonic(), self.storage(options)
         storage, outage = (
             request.storage or own.for_reading(request.location),
@@ -131,6 +196,7 @@ class Run:
                 options.save.run_hooks,
                 options.take_files,
                 options.save.host_memory,
+                local.tier if local else None,
             )
             try:
                 loaded = loading.load(context)
@@ -138,17 +204,23 @@ class Run:
                 history.spared.update(context.damaged)
                 self._warmed_for = 0
                 self.warm(source, options)
-        self.ledger.meter.restart(time.monotonic())
+        self._restart_meters()
         if request.is_own_run or self.saves.latest is None:
             outage.restart()
         if loaded is None:
             history.note_empty_run(context.seen)
+            if self.local:
+                self.local.tier.start_over()
             return None
 
         checkpoint = loaded.checkpoint
         folder = Location.parse(checkpoint.path)
         if loaded.is_full and self.location in (request.location, folder.parent):
             history.resume(loaded.lineage, checkpoint._origin.saved_as, context.seen)
+            if self.local:
+                self.local.tier.start_over()
+            if context.local and request.falls_back:
+                context.local.resume(checkpoint._origin.saved_as)
         history.per_rank_names |= loaded.per_rank_names
         if folder.parent == self.location:
             history.note_load(folder.name)
@@ -157,13 +229,43 @@ class Run:
                 outage.newest = Newest(checkpoint.step, time.monotonic() - age)
         if not request.only:
             self.schedule.note(checkpoint.step)
+            if local:
+                local.schedule.note(checkpoint.step)
         seconds = time.monotonic() - started
-        self.saves.metrics = metrics.of_load(checkpoint.step, loaded.nbytes, seconds)
+        figures = metrics.of_load(checkpoint.step, loaded.nbytes, seconds)
+        if context.local:
+            figures |= self._note_local_load(context.local, loaded)
+        self.saves.metrics = figures
         if peers.rank == 0:
             metrics.log_load(self.saves.metrics, checkpoint.path)
             for note in loaded.notes:
                 logger.warning("%s", note)
         return replace(checkpoint, metrics=self.saves.metrics)
+
+    def _note_local_load(
+        self, local: LocalLoad, loaded: loading.Loaded
+    ) -> dict[str, float]:
+        """Go on from the run's newest where the load took a later, local checkpoint."""
+        step, newest = loaded.checkpoint.step, local.newest
+        if not (local.served and newest):
+            return metrics.of_sources(0, 0, loaded.nbytes)
+        if loaded.is_full:
+            age = time.time() - (newest.time or loaded.saved_at)
+            self.saves.history.note_load(newest.name)
+            self.saves.outage.newest = Newest(
+                newest.saved_as.step, time.monotonic() - age
+            )
+            local.tier.metrics = {metrics.LOCAL_STEP: step}
+            # Or a job that fails more often than `every` would never save to the run.
+            if step > newest.saved_as.step:
+                self.schedule.note(step, age)
+        tiers = metrics.of_tiers(step, newest.saved_as.step)
+        return metrics.of_sources(*local.bytes_read) | tiers
+
+    def _restart_meters(self) -> None:
+        self.ledger.meter.restart(now := time.monotonic())
+        if self.local:
+            self.local.ledger.meter.restart(now)
 
     def batches(
         self, source: Source, loader: Iterable[_T], epochs: int | None
@@ -171,7 +273,7 @@ class Run:
         is_first = self.positions.is_empty
         batches = self.positions.batches(loader, epochs, source.loaders)
         if is_first:
-            self.ledger.meter.restart(time.monotonic())
+            self._restart_meters()
             self._warn_if_loaded_elsewhere(loader)
         return batches
 
@@ -190,7 +292,8 @@ class Run:
 
     @entry_point
     def join(self, call: str, *, patience: float = math.inf) -> None:
-        self.saves.join(call, patience=patience, is_stall=True)
+        for saves in self.all_saves:
+            saves.join(call, patience=patience, is_stall=True)
 
     @entry_point
     def make_way(self) -> None:
@@ -199,14 +302,24 @@ class Run:
             task.await_outcome("The next save", is_stall=True)
 
     def raise_failures(self) -> None:
-        raise_first(self.saves.unreported_failures(with_lost=True))
+        raise_first(self._unreported_failures())
+
+    def _unreported_failures(self) -> list[Failure]:
+        found = (saves.unreported_failures(with_lost=True) for saves in self.all_saves)
+        return [failure for failures in found for failure in failures]
 
     @entry_point
     def close(self, options: Options, *, hurried: bool) -> None:
         """Wait, and give everything back. After an interrupt, call it again."""
         saves = self.saves
         # Signals stay caught until the commit: a second one must not cut it short.
-        saves.join("close()", hurried=hurried)
+        for each in self.all_saves:
+            each.join("close()", hurried=hurried)
+        if local := self.local:
+            local.schedule.stop()
+            local.saves.remove_fence()
+            local.saves.latest = None
+            local.tier.close()
         if options.every or options.needs_trigger:
             self.schedule.stop()
         saves.outage.health.stop()
@@ -222,9 +335,13 @@ class Run:
         """Let all threads end. Return the errors that nobody has seen."""
         self.schedule.stop_trigger()
         self.schedule.warn_if_unanswered()
-        self.saves.join("The exit", hurried=hurried or self.saves.last_failed)
+        if self.local:
+            self.local.schedule.stop_trigger()
+        hurried |= any(saves.last_failed for saves in self.all_saves)
+        for saves in self.all_saves:
+            saves.join("The exit", hurried=hurried)
         self.saves.outage.health.stop()
-        failures = self.saves.unreported_failures(with_lost=True)
+        failures = self._unreported_failures()
         for failure in failures:
             failure.raised = True
         return [failure.error for failure in failures]

@@ -76,9 +76,12 @@ class Schedule:
             self._handlers.listen(self._listener, options.signals)
             self._listening = True
 
-    def note(self, step: int) -> None:
-        """Record that a save or a load has brought the run to ``step``."""
-        self._steps, self._since = StepPolicy(step), time.monotonic()
+    def note(self, step: int, age: float = 0.0) -> None:
+        """Record that a save or a load has brought the run to ``step``.
+
+        ``age`` is the seconds that an interval has run by now.
+        """
+        self._steps, self._since = StepPolicy(step), time.monotonic() - age
 
     @contextmanager
     def saving(self) -> Iterator[bool]:

@@ -52,21 +52,30 @@ class FilesMissing(StorageError):
     """The store works, and lacks files that a rank has written."""
 
 
+def new_attempt(history: History, staged: Staged) -> Attempt:
+    """Choose a save's lineage. Call it before any file is taken from the stager."""
+    lineage, step, weights = history.lineage, staged.step, ""
+    if history.needs_fingerprint(step):
+        weights = history.weight_check(staged.plan).fingerprint_ahead(staged.stager)
+    if lineage is None or history.starts_over_at(step, weights):
+        lineage = secrets.token_hex(4)
+    return Attempt(step, 0, lineage, secrets.token_hex(4))
+
+
 def name_attempt(
-    storage: Storage, history: History, folders: list[Folder], step: int, weights: str
+    storage: Storage, history: History, folders: list[Folder], new: Attempt
 ) -> Attempt:
-    """Name a save beside ``folders``, or refuse it. ``weights`` is a fingerprint."""
+    """Give a save its serial beside ``folders``, or refuse it."""
     if any(not folder.name for folder in folders):
         raise UsageError(
             f"{storage.location} is a checkpoint, and nothing may be saved into one. "
             "Give the run's folder as the path, and pass this one to load."
         )
     seen = history.seen = history.seen or survey(storage, folders)
-    lineage = history.lineage
-    if lineage is None or history.starts_over_at(step, weights):
-        lineage = secrets.token_hex(4)
-    serial = serial_for(folders, seen, lineage, step)
-    attempt = Attempt(step, serial, lineage, secrets.token_hex(4))
+    step, lineage = new.step, new.lineage
+    attempt = Attempt(
+        step, serial_for(folders, seen, lineage, step), lineage, new.token
+    )
     if rival := find_rival(storage, folders, seen, attempt):
         raise refusal(storage, attempt, rival)
     if lineage != history.lineage:

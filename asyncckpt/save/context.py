@@ -21,6 +21,7 @@ from asyncckpt.save.task import SaveTask
 from asyncckpt.state.job import Fence, PartialLoads
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Storage
+from asyncckpt.tier.state import Tier
 
 # After an error other ranks may never come, and torchrun kills us within 30 s.
 HURRIED_SECONDS = 20.0
@@ -51,15 +52,22 @@ class SaveContext:
     saves: Saves
     all_saves: list[Saves]  # of every run in this process
     partial_loads: PartialLoads
+    tier: Tier | None = None
+    # With a tier, a run has two series of saves, and ``saves`` is this one's.
+    other_saves: Saves | None = None
+    is_local_only: bool = False
 
 
 class Saves:
-    """What a process keeps from one save to a run to the next."""
+    """What a process keeps from one save to a run to the next.
 
-    def __init__(self, place: str) -> None:
+    Those that stay in the local tier have their own, ``beside`` that of the others.
+    """
+
+    def __init__(self, place: str, beside: Saves | None = None) -> None:
         self.outage = Outage(place)
-        self.history = History()
-        self.planner = Planner()
+        self.history: History = beside.history if beside else History()
+        self.planner: Planner = beside.planner if beside else Planner()
         self.latest: SaveTask | None = None
         self.fence: Fence | None = None
         self.metrics: Metrics = {}  # of the latest commit or load

@@ -41,7 +41,8 @@ class Outcome:
     value: Checkpoint | Failure | None = None
     status: SaveStatus = field(default_factory=SaveStatus)
 
-    def set(self, value: Checkpoint | Failure) -> None:
+    def set(self, value: Checkpoint | Failure | None) -> None:
+        """A save that was only for the local tier has no value, unless it failed."""
         self.value = value
         self.known.set()
 

@@ -4,7 +4,7 @@
 own, which begins while the state is still being copied.
 
 Every rank goes through the same rounds of one `Rendezvous`, so an error on any
-rank fails the save on all.
+rank fails the save on all. With a local tier, `landing.py` comes between steps 7 and 8.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ from __future__ import annotations
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from numbers import Number
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -40,12 +39,13 @@ from asyncckpt.log import logger
 from asyncckpt.save import commit, prune
 from asyncckpt.save.attachments import store_late_files
 from asyncckpt.save.context import SaveContext, SaveOptions, Saves
+from asyncckpt.save.drain import Drain
 from asyncckpt.save.history import History
-from asyncckpt.save.holdings import Decision, Holdings, RankSets, Report, ReportRequest
+from asyncckpt.save.joining import agree_on_share
+from asyncckpt.save.landing import land
 from asyncckpt.save.memory import make_stager, warn_of_shortage
 from asyncckpt.save.task import SaveTask
-from asyncckpt.save.union import Union
-from asyncckpt.save.write import Ack, Staged, write_share
+from asyncckpt.save.write import Ack, ShardWriter, Share, Staged
 from asyncckpt.staging import host_memory
 from asyncckpt.staging.buffers import pool
 from asyncckpt.state.capture import capture, expected_state
@@ -58,15 +58,6 @@ from asyncckpt.storage.for_save import Deletable, SaveStorage
 from asyncckpt.threads import collector_paused
 
 _PRUNING = "deleting old checkpoints"
-
-
-class _Start(Struct, frozen=True):
-    """What rank 0 tells the other ranks before they write."""
-
-    attempt: Attempt
-    deletable: list[Deletable]
-    replicas: dict[str, int]  # hashes of its own copies of replicated weights
-    request: ReportRequest | None  # if ranks hold different tensors
 
 
 class Committed(Struct, frozen=True):
@@ -119,13 +110,21 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
     context, saves, options = task.context, task.context.saves, task.context.options
 
     # 1. Wait for the save before, whose buffer this one reuses.
-    waited = 0.0
+    waited, other = 0.0, context.other_saves and context.other_saves.latest
+    if other and other.holds_up_tier:
+        other.await_landing(f"save({task.step})")
+        waited = time.monotonic() - task.started
     if saves.latest and not saves.latest.outcome.known.is_set():
         saves.latest.await_outcome(f"save({task.step})")
         waited = time.monotonic() - task.started
     saves.remove_fence()
     saves.outage.begin_save(options.max_outage, context.storage.timeout)
     task.earlier_failures = saves.recheck_failures()
+    if (
+        other and other.holds_up_tier
+    ):  # Training must not wait for the run to take that.
+        task.is_left_out = task.is_handed_over = True
+        return
 
     # 2. Let the program's hooks write their files.
     if options.run_hooks and (hooks := Hooks(context.source.accelerator)).on_save:
@@ -136,7 +135,8 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
         # 3. List the live tensors as pieces, and freeze the Python values.
         job = Job(context.source, context.positions, task.rank, context.peers.ranks)
         context.partial_loads.refuse_save(job)
-        saves.history.note_models(job.roots)
+        if not context.is_local_only:
+            saves.history.note_models(job.roots)
         per_rank = saves.history.per_rank_names
         state = capture(job, overlap=options.overlap, per_rank_names=per_rank)
 
@@ -184,11 +184,11 @@ def _make_room(context: SaveContext, wanted: int) -> None:
 
 def _finish(task: SaveTask) -> None:
     context, options, staged = task.context, task.context.options, task.staged
-    status, monitor, history = task.status, task.monitor, context.saves.history
-    storage, checkpoint = monitor.storage, None
+    monitor, history, checkpoint = task.monitor, context.saves.history, None
     try:
         # 6. Begin the background's copies, and wait for the save before to prune.
-        error, call = None if staged else task.call_error(), task.call
+        error = None if staged or task.is_left_out else task.call_error()
+        call = task.call
         if staged:
             staged.stager.fill_ahead()
         monitor.start()
@@ -201,44 +201,20 @@ def _finish(task: SaveTask) -> None:
                 call = replace(call, payload=holdings)
             except Exception as cause:
                 error = as_checkpoint_error(cause)
-        task.await_previous_prune()
+        if not context.tier:  # A landing does not wait for the run's store.
+            task.await_previous_prune()
 
         rendezvous = Rendezvous(context.peers, call, context.timeouts)
-        with rendezvous, monitor.watching(rendezvous):
+        with rendezvous, monitor.watching(rendezvous), ExitStack() as cleanup:
             # 7. Check that every rank has made the same call.
-            status.stage = "checking that all ranks have called it"
+            task.status.stage = "checking that all ranks have called it"
             with task.turn_to_arrive():
                 rendezvous.arrive()
             if error:
                 raise error
-            assert staged
-            if options.max_outage:
-                monitor.sit_out_outages(context.saves.outage)
-
-            # 8 to 12.
-            committed = write_and_commit(rendezvous, storage, history, staged, options)
-            seconds = time.monotonic() - task.started
-
-            # 13. Report the checkpoint. From here on `result()` and `save` go ahead.
-            checkpoint = _checkpoint_of(context, committed, seconds)
-            if task.rank == 0:
-                metrics.log_save(checkpoint.metrics, checkpoint.path, committed.copied)
-                if options.on_commit:
-                    history.in_use.add(committed.attempt.folder)
-            if not (prunes := task.rank == 0 and options.retention.deletes):
-                status.end()
-            task.succeed(checkpoint)
-
-            # 14. Delete what retention no longer keeps.
-            status.stage = _PRUNING
-            if prunes:
-                with rendezvous.heartbeat():
-                    task.await_previous_on_commit()
-                    status.stage = _PRUNING
-                    prune.prune(storage, options.retention, history, committed.attempt)
-            if not committed.rank_0_is_gone:
-                with suppress(RankError):  # the commit stands, and the next one prunes
-                    rendezvous.broadcast(None)
+            drain = _land(task, rendezvous, cleanup) if context.tier else None
+            if not context.is_local_only:
+                checkpoint = _save_to_run(task, rendezvous, drain)
     except BaseException as failure:
         checkpoint = None
         task.fail(failure)
@@ -249,51 +225,96 @@ def _finish(task: SaveTask) -> None:
         task.call_on_commit(checkpoint)
 
 
+def _land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Drain | None:
+    try:
+        landed = land(task, rendezvous, cleanup)
+    except BaseException as error:
+        rendezvous.fail(error)  # first, since the clean-up may be slow
+        raise
+    if task.context.is_local_only:
+        cleanup.close()
+    task.end_landing(has_landed=landed.is_committed)
+    if task.context.is_local_only:
+        return None
+    with rendezvous.heartbeat():
+        task.await_previous_prune()
+    exchange = landed.tier.exchange(rendezvous, landed.placement, is_drain=True)
+    return Drain(landed, rendezvous, cleanup.enter_context(exchange))
+
+
+def _save_to_run(
+    task: SaveTask, rendezvous: Rendezvous, drain: Drain | None
+) -> Checkpoint:
+    context, options, status = task.context, task.context.options, task.status
+    storage, history = task.monitor.storage, context.saves.history
+    assert task.staged
+    if options.max_outage:
+        task.monitor.sit_out_outages(context.saves.outage)
+
+    # 8 to 12.
+    committed = write_and_commit(
+        rendezvous, storage, history, task.staged, options, drain
+    )
+    seconds, status.slowest_stall = time.monotonic() - task.started, committed.stall
+    if drain:
+        with rendezvous.heartbeat():
+            drain.note_commit()
+
+    # 13. Report the checkpoint. From here on `result()` and `save` go ahead.
+    checkpoint = _checkpoint_of(context, committed, seconds)
+    if task.rank == 0:
+        metrics.log_save(checkpoint.metrics, checkpoint.path, committed.copied)
+        if options.on_commit:
+            history.in_use.add(committed.attempt.folder)
+    if not (prunes := task.rank == 0 and options.retention.deletes):
+        status.end()
+    task.succeed(checkpoint)
+
+    # 14. Delete what retention no longer keeps.
+    status.stage = _PRUNING
+    if prunes:
+        with rendezvous.heartbeat():
+            task.await_previous_on_commit()
+            status.stage = _PRUNING
+            prune.prune(storage, options.retention, history, committed.attempt)
+    if not committed.rank_0_is_gone:
+        with suppress(RankError):  # the commit stands, and the next one prunes
+            rendezvous.broadcast(None)
+    return checkpoint
+
+
 def write_and_commit(
     rendezvous: Rendezvous,
     run_storage: Storage,
     history: History,
     staged: Staged,
     options: SaveOptions,
+    drain: Drain | None = None,
 ) -> Committed:
     # 8. Rank 0 names the folder, and tells the others.
-    status = staged.status
+    status, landed, named = staged.status, drain and drain.landed, None
     status.stage = "choosing its folder"
-    start, weights, union, state = None, "", None, staged.stager.state
-    sets = history.sets(staged.plan, state, rendezvous.rank)
     if rendezvous.rank == 0:
         if None in rendezvous.payloads:  # That rank has failed, so wait for its error.
             rendezvous.gather(None)
         with rendezvous.heartbeat():
-            if history.needs_fingerprint(staged.step):
-                check = history.weight_check(staged.plan)
-                weights = check.fingerprint_ahead(staged.stager)
+            new = landed.attempt if landed else commit.new_attempt(history, staged)
             folders = find_folders(run_storage)
-            attempt = commit.name_attempt(
-                run_storage, history, folders, staged.step, weights
-            )
+            attempt = commit.name_attempt(run_storage, history, folders, new)
             deletable = prune.find_deletable(
                 run_storage, options.retention, history, attempt, folders
             )
             history.is_pruned = False
             run_storage.check_can_commit()
-            sent = msgspec.to_builtins(rendezvous.payloads)
-            union = Union(msgspec.convert(sent, list[Holdings]), state.groups)
-            replicas = sets.of_all_ranks(staged.stager.replicas.hashes)
-            start = _Start(attempt, deletable, replicas, union.request())
-    told = rendezvous.broadcast(start, _Start)
-    attempt = told.attempt
+            named = attempt, deletable
+    attempt, deletable = rendezvous.broadcast(named, tuple[Attempt, list[Deletable]])
     if history.seen:
         history.seen.settled.add(attempt.folder)
 
     # 9. If ranks hold different tensors, they agree on one list, and who stores what.
-    decision = Decision()
-    if told.request:
-        status.stage = "comparing the ranks' tensors"
-        decision = _join_stages(rendezvous, union, told.request, sets, staged)
-    listing = sets.listing(decision)
+    share = (landed and landed.share) or agree_on_share(rendezvous, history, staged)
 
-    with SaveStorage(run_storage, attempt, told.deletable) as storage:
+    with SaveStorage(run_storage, attempt, deletable) as storage:
         # 10. Each rank writes its shards, its index, and the files of its hooks.
         status.stage = "writing its files"
         try:
@@ -303,9 +324,7 @@ def write_and_commit(
             ):
                 if rendezvous.rank == 0:
                     storage.lock()
-                ack = write_share(
-                    rendezvous, storage, history, staged, told.replicas, listing
-                )
+                ack = write_share(share, storage, history, drain)
             if late := options.late_files:
                 status.stage = "storing the files of callbacks"
                 ack.attachments = store_late_files(late, rendezvous, storage)
@@ -315,7 +334,7 @@ def write_and_commit(
             raise
         status.stage = "committing"
         try:
-            committed, acks = _commit(rendezvous, storage, history, staged, ack, union)
+            committed, acks = _commit(rendezvous, storage, history, share, ack)
         except CommitUnknownError:
             history.spared.add(attempt.folder)
             raise
@@ -335,42 +354,24 @@ def write_and_commit(
     return committed
 
 
-def _join_stages(
-    rendezvous: Rendezvous,
-    union: Union | None,  # on rank 0
-    request: ReportRequest,
-    sets: RankSets,
-    staged: Staged,
-) -> Decision:
-    stager = staged.stager
-    with rendezvous.heartbeat():
-        replicas = stager.replicas.hashes
-        report = sets.report(request, stager.state, replicas, stager).compressed()
-    reports = rendezvous.gather(report, bytes)
-    with rendezvous.heartbeat():
-        batches = union.compare([*map(Report.decompressed, reports)]) if union else {}
-        decision = union.decide([]) if union and not batches else None
-    batches, decision = rendezvous.decide(
-        (batches, decision), tuple[dict[str, bytes], Decision | None]
-    )
-    if decision:
-        return decision
-    # Several ranks or groups may have the same tensor, so compare their bytes.
-    with rendezvous.heartbeat():
-        own = sets.hashes(batches, stager)
-    hashes = rendezvous.gather(own, dict[str, dict[int, str]])
-    return rendezvous.decide(union.decide(hashes) if union else None, Decision)
+def write_share(
+    share: Share, storage: SaveStorage, history: History, drain: Drain | None
+) -> Ack:
+    writer = ShardWriter(storage, share.rank, history.earlier)
+    share.write_shards(writer)  # first, since training may be waiting for these
+    if drain:
+        drain.upload(writer)
+    return share.finish(writer)
 
 
 def _commit(
     rendezvous: Rendezvous,
     storage: SaveStorage,
     history: History,
-    staged: Staged,
+    share: Share,
     ack: Ack,
-    union: Union | None,  # on rank 0
 ) -> tuple[Committed, list[Ack]]:
-    attempt, approved = storage.attempt, None
+    attempt, staged, union, approved = storage.attempt, share.staged, share.union, None
     try:
         # 11. Rank 0 checks every rank's acknowledgement, and approves the commit.
         acks, approval = rendezvous.gather(ack, Ack), None

@@ -49,6 +49,10 @@ class SavePlan(BufferPlan):
                 found.setdefault(tensor.name, []).append(Stored(number, at, region))
         return found
 
+    @cached_property
+    def file_bytes(self) -> int:
+        return sum(shard.size for shard, _ in self.files)
+
     def region_of(self, name: str) -> Region | None:
         """Return the part of a tensor that this rank writes, if any."""
         if not (pieces := self.pieces.get(name)):

@@ -6,13 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import msgspec
-from msgspec import Struct
-
 from asyncckpt.errors import CheckpointError
 from asyncckpt.format import hashes
 from asyncckpt.format.limits import MAX_JSON_BYTES, excess
-from asyncckpt.format.manifest import ShardFile
+from asyncckpt.format.manifest import ShardFile, shards_in
 from asyncckpt.format.names import index_name, is_rank_file
 from asyncckpt.log import logger
 from asyncckpt.storage import Content, Storage
@@ -34,10 +31,6 @@ class PreviousShards:
     checksums: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict)
     failures: int = 0  # saves in a row in which no copy worked
     rest: int = 0  # saves still to go before the next try
-
-
-class _Files(Struct):
-    files: list[ShardFile]
 
 
 class ShardReuse:
@@ -102,8 +95,8 @@ class ShardReuse:
 
     def _read_index(self) -> list[ShardFile]:
         name = f"{self._earlier.folder}/{index_name(self._rank)}"
-        with suppress(CheckpointError, ValueError, RecursionError):
+        with suppress(CheckpointError):
             data = self._storage.read(name, MAX_JSON_BYTES)
             if not excess(data):
-                return msgspec.json.decode(data, type=_Files).files
+                return shards_in(data)
         return []

@@ -31,6 +31,7 @@ class SaveStatus:
         self.waits: set[Wait] = set()
         self.follower: SaveStatus | None = None  # the next save, which waits for this
         self.later_stall = 0.0  # seconds that training waited after `save` returned
+        self.slowest_stall = 0.0  # of any rank, with the time on its GPU
         self.ended: float | None = None  # when it stopped holding up the next save
         self._trainer = threading.get_ident()
 

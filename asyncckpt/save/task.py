@@ -69,6 +69,9 @@ class SaveTask:
         self._store = job_store()
         self._arrived, self._pruned = Flag(), Flag()
         self.is_handed_over = False  # whether the call has done its part
+        self.is_left_out = False  # a local save, for which the call took no snapshot
+        self._landing_ended, self._has_landed = Flag(), False
+        self._what = "a local save of step {}" if context.is_local_only else "save({})"
         self._is_followed = self._is_given_up = False
         self._patience = math.inf  # with an outage, while training waits for the copies
         self._caller = threading.get_ident()
@@ -77,8 +80,13 @@ class SaveTask:
     @property
     def call(self) -> Call:
         step = self.step if self.step >= 0 else "?"
-        text = f"save({step}) to {self._storage.location}"
+        text = f"{self._what.format(step)} to {self._storage.location}"
         return Call(text, (self._collectives, self.step))
+
+    @property
+    def holds_up_tier(self) -> bool:
+        """Whether it is still landing, or could not land and so needs its buffer."""
+        return not (self._has_landed or self.outcome.known.is_set())
 
     def call_error(self) -> CheckpointError:
         """Return a copy, since the training thread may be raising the error itself."""
@@ -163,6 +171,13 @@ class SaveTask:
             with self.status.awaited(call, patience=0, is_stall=is_stall):
                 self.outcome.known.wait()
 
+    def await_landing(self, call: str, *, is_stall: bool = False) -> None:
+        """Wait until it has done all that it will in the local tier."""
+        if not self._landing_ended.is_set():
+            self.start()
+            with self.status.awaited(call, is_stall=is_stall):
+                self._landing_ended.wait()
+
     def hurry(self, seconds: float) -> None:
         self._timeouts.hurry(seconds)
         if before := self._before:
@@ -209,11 +224,22 @@ class SaveTask:
     def let_next_save_begin(self) -> None:
         """Let the next save go on, then wait until the earlier ones have ended."""
         self._arrived.set()
+        self._landing_ended.set()
         self._pruned.set()
         self.status.end()
         self.status.stage = _AWAITING_ON_COMMIT
         if self._before:
             self._before._thread.join()
+
+    def end_landing(self, *, has_landed: bool) -> None:
+        """Let the next local save begin."""
+        if self.context.is_local_only:
+            self._clean_up()
+            self._saves.last_failed = False
+            self.status.end()
+            self.outcome.set(None)
+        self._has_landed = has_landed
+        self._landing_ended.set()
 
     def succeed(self, checkpoint: Checkpoint) -> None:
         self._clean_up()

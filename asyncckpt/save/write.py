@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from math import prod
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
@@ -35,15 +37,15 @@ from asyncckpt.format.pieces import (
 )
 from asyncckpt.save.attachments import store_attachments
 from asyncckpt.save.duplicates import FilesToWrite
-from asyncckpt.save.finite import fingerprint
+from asyncckpt.save.finite import WeightCheck, fingerprint
 from asyncckpt.save.history import History
 from asyncckpt.save.holdings import RankListing
 from asyncckpt.save.memory import Shortage
 from asyncckpt.save.plan import SavePlan
-from asyncckpt.save.reuse import ShardReuse
+from asyncckpt.save.reuse import PreviousShards, ShardReuse
 from asyncckpt.save.status import SaveStatus
+from asyncckpt.save.union import Union
 from asyncckpt.staging.stager import Stager
-from asyncckpt.storage import Storage
 from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import Task, in_parallel
 
@@ -93,137 +95,195 @@ class Staged:
     stall: float = 0.0  # known once the stager is sealed
 
 
-def write_share(
-    rendezvous: Rendezvous,
-    storage: SaveStorage,
-    history: History,
-    staged: Staged,
-    replicas: dict[str, int],
-    listing: RankListing,
-) -> Ack:
-    """Write this rank's files, and free its buffer. ``replicas`` are rank 0's."""
-    plan, stager, rank = staged.plan, staged.stager, rendezvous.rank
-    unequal = stager.replicas.differing(replicas)
-    state, to_write = stager.state, FilesToWrite(plan, listing.dropped)
-    copies = _copy_digests(staged, listing, rank)
-    digests = _own_digests(staged, listing.staged, copies)
-    files = _write_shards_and_index(
-        rendezvous, storage, history, staged, to_write, listing
-    )
-    requires = plan.requires | (
-        {STAGES} if state.has_parts or listing.dropped else set()
-    )
-    return Ack(
-        files,
-        store_attachments(storage, rank, staged.scratch) if staged.scratch else None,
-        to_write.tensor_bytes,
-        {n: replace(c, export={}) if rank else c for n, c in state.components.items()},
-        digests,
-        plan.shares.rules_digest,
-        plan.shares.coverage,
-        listing.announced,
-        staged.stall + stager.stall,
-        staged.waited,
-        unequal,
-        sorted(requires),
-        copies,
-        staged.shortage,
-    )
+class ShardWriter:
+    """Hashes and writes one rank's shards to one folder. It is thread-safe."""
 
+    def __init__(
+        self, storage: SaveStorage, rank: int, earlier: PreviousShards
+    ) -> None:
+        self.storage, self._rank = storage, rank
+        self.reuse = ShardReuse(storage, rank, earlier)
+        self.files: dict[int, ShardFile] = {}  # by number
 
-def _write_shards_and_index(
-    rendezvous: Rendezvous,
-    storage: SaveStorage,
-    history: History,
-    staged: Staged,
-    to_write: FilesToWrite,
-    listing: RankListing,
-) -> Uploaded:
-    plan, rank, folder = staged.plan, rendezvous.rank, storage.attempt.folder
-    stager, weights = staged.stager, history.weight_check(plan)
-    reuse = ShardReuse(storage, rank, history.earlier)
-    non_finite: list[str] = []
-    ends: dict[int, bytes] = {}
-    written: dict[int, ShardFile] = {}
+    def write(
+        self,
+        number: int,
+        data: memoryview,
+        digests: list[str] | None = None,
+        before_hashing: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Write one shard, or have the store copy an equal earlier one."""
+        storage = self.storage
 
-    def write_shard(number: int) -> None:
         def name_for(retry: int) -> str:
-            return f"{folder}/{shard_name(rank, number, retry)}"
+            return f"{storage.attempt.folder}/{shard_name(self._rank, number, retry)}"
 
-        with stager.file(number) as whole:
-            rendezvous.check()  # stop early if another rank has failed
-            if rank == 0:
-                ends[number] = weights.ends_in(number, whole)
-            if number not in to_write.shards:
-                return
-            if not non_finite and (name := weights.non_finite_in(number, whole)):
-                non_finite.append(name)
-            with to_write.contents(number, whole) as data:
-                file = written[number] = _store(storage, reuse, stager, name_for, data)
-            storage.written.append(f"{folder}/{file.name}")
-
-    in_parallel(write_shard, stager.order, storage.concurrency)
-    stager.check()
-    stager.release(in_use=storage.abandoned)
-    files = [written[number] for number in to_write.shards]
-    values = {name: Raw(data) for name, data in stager.state.values.items()}
-    elsewhere = [n for t in listing.dropped.values() for n in (t.name, *t.aliases)]
-    elsewhere += stager.state.duplicates
-    index = encode_index(
-        Index(
-            files,
-            to_write.pieces,
-            listing.own,
-            values,
-            weights.frozen,
-            weights.stored_as_buffers,
-            elsewhere,
-        )
-    )
-    rendezvous.check()
-    name = storage.write(
-        lambda retry: f"{folder}/{index_name(rank, retry)}", memoryview(index)
-    )
-    storage.written.append(name)
-    storage.sync_folder(folder)
-    reuse.remember(folder, files)
-    return Uploaded(
-        IndexFile(name.rpartition("/")[2], len(index), hashes.digest(index)),
-        {file.name: file.size for file in files},
-        weights.has_weights,
-        min(non_finite, default=None),
-        fingerprint(ends) if rank == 0 else "",
-        copied=reuse.copied_bytes,
-    )
-
-
-def _store(
-    storage: Storage,
-    reuse: ShardReuse,
-    stager: Stager,
-    name_for: Callable[[int], str],
-    data: memoryview,
-) -> ShardFile:
-    """Hash and write one shard, or have the store copy an equal earlier one."""
-    if previous := reuse.candidate(data):
-        digests = hashes.block_digests(data, hashes.BLOCK_BYTES)
-        if digests == previous.hashes:
-            name = reuse.copy_or_write(previous, name_for, data)
+        if previous := self.reuse.candidate(data):
+            digests = digests or hashes.block_digests(data, hashes.BLOCK_BYTES)
+        if previous and digests == previous.hashes:
+            name = self.reuse.copy_or_write(previous, name_for, data)
+        elif digests:
+            name = storage.write(name_for, data)
         else:
-            name = storage.write(name_for, data)
-    else:
-        with _hashing_meanwhile(data, stager) as digests:
-            name = storage.write(name_for, data)
-    return ShardFile(name.rpartition("/")[2], len(data), digests)
+            with _hashing_meanwhile(data, before_hashing) as digests:
+                name = storage.write(name_for, data)
+        storage.written.append(name)
+        self.files[number] = ShardFile(
+            name.rpartition("/")[2], len(data), digests or []
+        )
+
+
+class Share:
+    """One rank's files. Each shard is taken from the stager once, by any writer.
+
+    ``replicas`` are rank 0's, and only rank 0 has the ``union``.
+    """
+
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        history: History,
+        staged: Staged,
+        replicas: dict[str, int],
+        listing: RankListing,
+        union: Union | None,
+    ) -> None:
+        self.staged, self.listing, self.union = staged, listing, union
+        self._rendezvous, self._history, self._replicas = rendezvous, history, replicas
+        self.rank = rendezvous.rank
+        self._taken: set[int] = set()
+        self._is_released = False
+        self._non_finite: list[str] = []
+        self._ends: dict[int, bytes] = {}
+
+    def write_shards(
+        self, writer: ShardWriter, after_each: Callable[[], object] = lambda: None
+    ) -> None:
+        """Write those that are still in the stager, and free its buffer.
+
+        If ``after_each`` raises, the rest stay there for another call.
+        """
+        stager, found = self.staged.stager, self._found
+
+        def write_shard(number: int) -> None:
+            self._taken.add(number)
+            with stager.file(number) as whole:
+                self._rendezvous.check()  # stop early if another rank has failed
+                if self.rank == 0:
+                    self._ends[number] = found.weights.ends_in(number, whole)
+                if number not in found.to_write.shards:
+                    return
+                if not self._non_finite and (
+                    name := found.weights.non_finite_in(number, whole)
+                ):
+                    self._non_finite.append(name)
+                with found.to_write.contents(number, whole) as data:
+                    writer.write(number, data, before_hashing=stager.yield_to_call)
+            after_each()
+
+        if not self._is_released:
+            left = [number for number in stager.order if number not in self._taken]
+            in_parallel(write_shard, left, writer.storage.concurrency)
+            stager.check()
+            stager.release(in_use=writer.storage.abandoned)
+            self._is_released = True
+
+    def finish(self, writer: ShardWriter) -> Ack:
+        """Once ``writer`` has every shard, write the index and the files of hooks."""
+        staged, listing, found, rank = self.staged, self.listing, self._found, self.rank
+        plan, state, scratch = staged.plan, staged.stager.state, staged.scratch
+        is_staged = state.has_parts or listing.dropped
+        return Ack(
+            self._write_index(writer),
+            store_attachments(writer.storage, rank, scratch) if scratch else None,
+            found.to_write.tensor_bytes,
+            {
+                n: replace(c, export={}) if rank else c
+                for n, c in state.components.items()
+            },
+            found.digests,
+            plan.shares.rules_digest,
+            plan.shares.coverage,
+            listing.announced,
+            staged.stall + staged.stager.stall,
+            staged.waited,
+            found.unequal,
+            sorted(plan.requires | ({STAGES} if is_staged else set())),
+            found.copies,
+            staged.shortage,
+        )
+
+    @cached_property
+    def _found(self) -> _Findings:
+        staged, listing = self.staged, self.listing
+        unequal = staged.stager.replicas.differing(self._replicas)
+        copies = _copy_digests(staged, listing, self.rank)
+        return _Findings(
+            FilesToWrite(staged.plan, listing.dropped),
+            self._history.weight_check(staged.plan),
+            unequal,
+            copies,
+            _own_digests(staged, listing.staged, copies),
+        )
+
+    def _write_index(self, writer: ShardWriter) -> Uploaded:
+        storage, rank, state = writer.storage, self.rank, self.staged.stager.state
+        to_write, weights = self._found.to_write, self._found.weights
+        folder, files = (
+            storage.attempt.folder,
+            [writer.files[n] for n in to_write.shards],
+        )
+        dropped = self.listing.dropped.values()
+        index = encode_index(
+            Index(
+                files,
+                to_write.pieces,
+                self.listing.own,
+                {name: Raw(data) for name, data in state.values.items()},
+                weights.frozen,
+                weights.stored_as_buffers,
+                [
+                    *(n for t in dropped for n in (t.name, *t.aliases)),
+                    *state.duplicates,
+                ],
+            )
+        )
+        self._rendezvous.check()
+        name = storage.write(
+            lambda retry: f"{folder}/{index_name(rank, retry)}", memoryview(index)
+        )
+        storage.written.append(name)
+        storage.sync_folder(folder)
+        writer.reuse.remember(folder, files)
+        return Uploaded(
+            IndexFile(name.rpartition("/")[2], len(index), hashes.digest(index)),
+            {file.name: file.size for file in files},
+            weights.has_weights,
+            min(self._non_finite, default=None),
+            fingerprint(self._ends) if rank == 0 else "",
+            copied=writer.reuse.copied_bytes,
+        )
+
+
+class _Findings(NamedTuple):
+    """What is worked out before the first file is taken, since it reads the stager."""
+
+    to_write: FilesToWrite
+    weights: WeightCheck
+    unequal: list[str]
+    copies: dict[str, str]
+    digests: dict[str, str]
 
 
 @contextmanager
-def _hashing_meanwhile(data: memoryview, stager: Stager) -> Iterator[list[str]]:
+def _hashing_meanwhile(
+    data: memoryview, before: Callable[[], object]
+) -> Iterator[list[str]]:
     """Yield a list that holds the block hashes once the ``with`` has ended."""
     digests: list[str] = []
 
     def hash_blocks() -> None:
-        stager.yield_to_call()
+        before()
         digests[:] = hashes.block_digests(data, hashes.BLOCK_BYTES)
 
     task = Task("asyncckpt-hash", hash_blocks)

@@ -92,6 +92,11 @@ def available() -> int:
     return max(min([psutil.virtual_memory().available, *_cgroup_room()]), 0)
 
 
+def usable() -> int:
+    """What all of the node's ranks together may take of that, leaving a margin."""
+    return _usable(available())
+
+
 def address_space() -> int:
     """Bytes that this process may still map under ``ulimit -v`` and ``ulimit -d``.
 
@@ -110,7 +115,7 @@ def spare(unfilled: int = 0) -> int:
     ``unfilled`` bytes are mapped already, and will be filled too. If there is no room
     even for those, the result is negative.
     """
-    return min(_usable(available()) // ranks_on_node() - unfilled, _mappable())
+    return min(usable() // ranks_on_node() - unfilled, _mappable())
 
 
 def has_memory(nbytes: int, unfilled: int = 0) -> bool:
@@ -128,7 +133,7 @@ def claim_memory(nbytes: int, saving: int | None = None) -> tuple[Claim, str | N
     # Each rank wishes before it looks, so of any two at least one sees the other.
     wish, share, cause = Claim(nbytes, is_wish=True), nbytes, None
     others = [claim for claim in _listed_claims() if claim.pid != os.getpid()]
-    if nbytes * ranks + sum(claim.nbytes for claim in others) > _usable(available()):
+    if nbytes * ranks + sum(claim.nbytes for claim in others) > usable():
         share, room = _fair_part(nbytes, ranks, _await_wishes(ranks))
         cause = f"its node had {size_text(room)} available for all its ranks"
     if (mappable := _mappable()) < share:

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -39,6 +39,7 @@ from asyncckpt.integrations.transformers.folders import (
 )
 from asyncckpt.integrations.transformers.progress import (
     BestSave,
+    BestSoFar,
     PlainProgress,
     Progress,
 )
@@ -56,18 +57,12 @@ class Found:
     progress: Progress
     files: Path
     components: list[str]
+    is_local: bool  # whether the local tier served it
 
     @property
     def is_plain(self) -> bool:
         """Whether the plain ``Trainer`` wrote it."""
         return self.progress.plain is not None
-
-
-@dataclass(frozen=True)
-class _Best:
-    save: BestSave | None
-    metric: float | None
-    step: int | None
 
 
 class Checkpoints:
@@ -79,7 +74,7 @@ class Checkpoints:
         self.progress = Progress(trainer)
         self.folders = Folders(trainer)
         self.files: StepFiles | None = None  # of the latest save
-        self._sure_best = _Best(None, None, None)  # the last that is known to be stored
+        self._sure_best = BestSoFar()  # the last that is known to be stored
         self._new_best = self._sure_best  # that of `progress.pending_best`
         self.checkpointer = self._handle({_OURS: self.progress})
 
@@ -93,7 +88,8 @@ class Checkpoints:
             every and self._options.get("max_outage")
         )
         name = folder_name(trainer.state.global_step)
-        is_saved = self.files is not None and self.files.path.name == name
+        files = self.files
+        is_saved = files is not None and files.path.name == name and not files.is_local
         return bool(is_wanted and trainer.control.should_training_stop and not is_saved)
 
     def attach(self) -> None:
@@ -103,30 +99,36 @@ class Checkpoints:
 
     def save(self, files: StepFiles) -> None:
         state, progress = self._trainer.state, self.progress
-        self._settle_best()
+        if not files.is_local:
+            self._settle_best()
         step, before = state.global_step, progress.best
         metadata = {
             "epoch": state.epoch,
             "train_batch_size": state.train_batch_size,
         }
         is_best = state.best_global_step == step and not (
-            before and before.step == step
+            files.is_local or (before and before.step == step)
         )
         if is_best:
             progress.best = BestSave(step)
             metric = self._trainer.args.metric_for_best_model.removeprefix("eval_")
             metadata[f"eval_{metric}"] = float(state.best_metric)
             metadata[progress.best.mark] = time.time()
-        elif before:
+        elif before and not files.is_local:
             progress.best = BestSave(before.step, before.saves_since + 1)
         handle = self._handle(self._objects(), **self._retention())
+        is_unsure = is_best or (files.is_local and progress.pending_best)
+        progress.former_best = self._sure_best if is_unsure else None
+        progress.is_for_local_save = files.is_local
         earlier, progress.ran_overrides = self.files, True
         try:
-            is_last = self._trainer.control.should_training_stop
+            is_last = self._trainer.control.should_training_stop and not files.is_local
             handle = handle.saving_files(files, is_last=is_last)
-            pending = handle.save(step, metadata=metadata)
+            save = handle.save_locally if files.is_local else handle.save
+            pending = save(step, metadata=metadata)
         finally:  # A save that raises an earlier save's error has still begun.
             self.files, progress.ran_overrides = files, False
+            progress.is_for_local_save = False
         if is_best:
             progress.pending_best, self._new_best = pending, self._best_now()
         if earlier and earlier.path != files.path:
@@ -136,25 +138,28 @@ class Checkpoints:
         """Record the best model that training starts with."""
         self._sure_best = self._best_now()
 
-    def _best_now(self) -> _Best:
+    def _best_now(self) -> BestSoFar:
         state = self._trainer.state
-        return _Best(self.progress.best, state.best_metric, state.best_global_step)
+        return BestSoFar(self.progress.best, state.best_metric, state.best_global_step)
 
     def _settle_best(self) -> None:
         """If an outage has cost the best model's save, go back to the best before."""
-        state, progress = self._trainer.state, self.progress
-        if not (pending := progress.pending_best):
+        if not (pending := self.progress.pending_best):
             return
         if not self.checkpointer.was_lost(pending):
             self._sure_best = self._new_best
             return
-        sure = self._sure_best
+        self._lose_best(pending.step, self._sure_best, "was lost to the outage")
+
+    def _lose_best(self, step: int, sure: BestSoFar, fate: str) -> None:
+        state, progress = self._trainer.state, self.progress
         progress.pending_best, progress.best = None, sure.save
-        if state.best_global_step == pending.step:
+        if state.best_global_step == step:
             state.best_metric, state.best_global_step = sure.metric, sure.step
             self.warn(
-                "Step %d had the best metric, and was lost to the outage. %s",
-                pending.step,
+                "Step %d had the best metric, and %s. %s",
+                step,
+                fate,
                 f"Step {sure.step} counts as the best again."
                 if sure.step
                 else "The next evaluation counts as the best.",
@@ -235,13 +240,24 @@ class Checkpoints:
         with _without_idle_notes():
             self.checkpointer.load(which, only=["model"])
 
-    def find_best(self, loaded: Checkpoint, recorded: str | None) -> str | None:
+    def find_best(self, found: Found, recorded: str | None) -> str | None:
         """Where the loaded run's best checkpoint is now. The run may have moved."""
-        if self.progress.best == BestSave(loaded.step):
+        loaded, best = found.checkpoint, self.progress.best
+        if found.is_local and best and (former := self.progress.former_best):
+            # Its save was on its way to the run, and may never have arrived.
+            with suppress(CheckpointNotFoundError, DamagedCheckpointError):
+                if (
+                    best.mark
+                    in (saved := self.checkpointer.open(None, best.step)).metadata
+                ):
+                    return saved.path
+            self._lose_best(best.step, former, "its save never reached the run")
+        elif best == BestSave(loaded.step) and not found.is_local:
             return loaded.path
         if recorded is None or is_trainers_own(recorded):
             return recorded
         then, run = Location.parse(recorded), Location.parse(loaded.path).parent
+        run = self._location if found.is_local else run
         places = [run / then.name] if run else []
         # The checkpoint must not choose what kind of store is contacted.
         if then.shares_options_with(self._location):
@@ -299,13 +315,12 @@ class Checkpoints:
         peeked: Found | None = None,
         only: list[str] | None = None,
     ) -> Found:
-        taken: list[tuple[Path, list[str]]] = []
+        taken: list[tuple[Path, list[str], bool]] = []
 
         def take(saved: SavedFiles) -> None:
-            if peeked and saved.is_of(peeked.checkpoint):
-                taken.append((peeked.files, saved.components))
-            else:
-                taken.append((self.folders.restore(saved), saved.components))
+            is_known = peeked and saved.is_of(peeked.checkpoint)
+            files = peeked.files if peeked and is_known else self.folders.restore(saved)
+            taken.append((files, saved.components, saved.is_local))
 
         handle = self._handle(objects).loading_files(take)
         loaded = handle.load(which, only=only)
@@ -315,7 +330,8 @@ class Checkpoints:
 
     def _tidy(self, files: StepFiles) -> None:
         files.close()
-        self.folders.rotate()
+        latest = self.files
+        self.folders.rotate(latest.path if latest and latest.is_temporary else None)
 
     def _objects(self, *, whole: bool = False) -> dict[str, Any]:
         trainer = self._trainer

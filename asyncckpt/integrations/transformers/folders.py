@@ -77,8 +77,12 @@ def folder_name(step: int) -> str:
 class StepFiles:
     """One save's folder. The background stores its files once it is sealed."""
 
-    def __init__(self, folders: Folders, step: int, seconds: float) -> None:
-        self.path = folders.path_of(step)
+    def __init__(
+        self, folders: Folders, step: int, seconds: float, *, is_local: bool
+    ) -> None:
+        self.path, self.is_local = folders.path_of(step), is_local
+        # A save to the local tier comes every few steps, and leaves no folder behind.
+        self.is_temporary = is_local and not self.path.exists()
         self.failure: OSError | None = None
         self._folders, self._seconds = folders, seconds
         self._sealed = threading.Event()
@@ -122,7 +126,8 @@ class StepFiles:
 
     @contextmanager
     def copies(self, paths: list[str]) -> Iterator[str]:
-        with self._folders.scratch() as scratch:
+        # A local save may run beside one that is on its way to the run.
+        with self._folders.scratch("-local" if self.is_local else "") as scratch:
             for path in paths:
                 (scratch / path).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):  # the program has removed it
@@ -135,9 +140,13 @@ class StepFiles:
             return
         with suppress(OSError):
             self.path.rmdir()
-        if self._stored is None:  # the save failed
-            return
-        late = [p for p, v in self.written().items() if self._stored.get(p) != v]
+        if self._stored is not None:  # else the save failed
+            self._warn_of_late_files(self._stored)
+        if self.is_temporary:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _warn_of_late_files(self, stored: Listing) -> None:
+        late = [p for p, v in self.written().items() if stored.get(p) != v]
         if lost := late + _unstorable(self.path):
             self._folders.warn_once(
                 "The checkpoint has no copy of %s in %s. It takes the plain files that "
@@ -204,7 +213,7 @@ class Folders:
             _mark(folder)
         return folder
 
-    def rotate(self) -> None:
+    def rotate(self, uncounted: Path | None) -> None:
         """Delete the folders beyond ``save_total_limit``, but for the best."""
         limit = self._trainer.args.save_total_limit or 0
         if limit < 1 or not self.is_keeper:
@@ -212,7 +221,8 @@ class Folders:
         marked = []
         for step, path in self._by_step().items():
             with suppress(OSError):  # not ours, or another node has deleted it
-                marked.append(((path / _MARKER).stat().st_mtime_ns, step, path))
+                if path != uncounted:
+                    marked.append(((path / _MARKER).stat().st_mtime_ns, step, path))
         for _, step, path in sorted(marked)[:-limit]:
             state = self._trainer.state
             is_needed = step in (state.best_global_step, state.global_step)
@@ -220,9 +230,9 @@ class Folders:
                 shutil.rmtree(path, ignore_errors=True)
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
+    def scratch(self, suffix: str = "") -> Iterator[Path]:
         """An empty folder on the same disk. The next use clears what a kill leaves."""
-        path = self._root / f"_async-scratch-{self._trainer.args.process_index}"
+        path = self._root / f"_async-scratch-{self._trainer.args.process_index}{suffix}"
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir(parents=True)
         try:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import Trainer
 
 from asyncckpt import AsyncCheckpointer
-from asyncckpt.integrations.interface import Location
+from asyncckpt.integrations.interface import Due, Location
 from asyncckpt.integrations.transformers import epochs, refusals, trl_state
 from asyncckpt.integrations.transformers.best_model import BestModel
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints
@@ -45,8 +45,8 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
             ``_async-checkpoints`` in ``output_dir``.
         checkpoint_options: For the ``AsyncCheckpointer``: ``storage_options``,
             ``keep_every``, ``every``, ``preemption_signals``, ``overlap``,
-            ``host_memory``, ``timeout``, ``arrival_timeout``, ``max_outage`` and
-            ``on_commit``.
+            ``host_memory``, ``timeout``, ``arrival_timeout``, ``max_outage``,
+            ``local`` and ``on_commit``.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -301,10 +301,12 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         saver, step = self._async_saver, self.state.global_step
         with saver.holding_commit():
             super()._maybe_log_save_evaluate(*args, **kwargs)
-        is_due = not ends_epoch and checkpoints.checkpointer.is_due(step)
-        if is_due or checkpoints.lacks_last_step():
+        due = Due.NONE if ends_epoch else checkpoints.checkpointer.due(step)
+        if checkpoints.lacks_last_step():
+            due = Due.DURABLE
+        if due is not Due.NONE:
             with saver.holding_commit():
-                saver.save_on_schedule()
+                saver.save_on_schedule(is_local=due is Due.LOCAL)
                 self.control = self.callback_handler.on_save(
                     self.args, self.state, self.control
                 )

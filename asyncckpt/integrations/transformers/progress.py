@@ -35,6 +35,12 @@ class BestSave(Struct, frozen=True):
         return f"best_at_step_{self.step}"
 
 
+class BestSoFar(Struct, frozen=True):
+    save: BestSave | None = None
+    metric: float | None = None
+    step: int | None = None
+
+
 class Progress:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -42,6 +48,9 @@ class Progress:
         self.batching: Batching | None = None  # None in a checkpoint of 0.1.0
         self.best: BestSave | None = None
         self.pending_best: PendingSave | None = None
+        # The best before that, for a job that resumes locally and finds it lost.
+        self.former_best: BestSoFar | None = None
+        self.is_for_local_save = False
         self.ran_overrides = False  # whether the trainer's save methods were called
         self.generation: dict[str, Any] | None = None  # as loaded
         self.plain: dict[str, Any] | None = None  # a plain Trainer's state, as loaded
@@ -49,12 +58,14 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
-        self.name_best()  # a save has waited for the one before by now
+        if not self.is_for_local_save:  # Any other has waited for the one before.
+            self.name_best()
         return {
             "state": self._encoded() if trainer.is_world_process_zero() else None,
             "position": msgspec.to_builtins(self.position),
             "batching": msgspec.to_builtins(self.batching),
             "best": msgspec.to_builtins(self.best),
+            "former_best": msgspec.to_builtins(self.former_best),
             "flos": trainer.current_flos,  # adding them up would take a collective
             "ran_overrides": self.ran_overrides,
             "generation": trl_state.generation_state(trainer),
@@ -65,6 +76,7 @@ class Progress:
         self.position = msgspec.convert(state["position"], Position | None)
         self.batching = msgspec.convert(state.get("batching"), Batching | None)
         self.best = msgspec.convert(state["best"], BestSave | None)
+        self.former_best = msgspec.convert(state.get("former_best"), BestSoFar | None)
         self._trainer.current_flos = float(state["flos"])
         self.ran_overrides = bool(state.get("ran_overrides"))
         self.generation = state.get("generation")

@@ -28,6 +28,7 @@ _OPTIONS = (
     "timeout",
     "arrival_timeout",
     "max_outage",
+    "local",
     "on_commit",
 )
 # Were one of these renamed, Trainer would silently stop calling our version.
@@ -74,7 +75,7 @@ def check_options(options: object) -> dict[str, Any]:
     if unknown := [key for key in options or () if key not in _OPTIONS]:
         raise UsageError(
             f"checkpoint_options has no {format_truncated(map(repr, unknown))}. It "
-            f"takes {format_truncated(_OPTIONS)}. save_total_limit and "
+            f"takes {', '.join(_OPTIONS)}. save_total_limit and "
             "metric_for_best_model in the training arguments say what else is kept."
         )
     return dict(options or {})

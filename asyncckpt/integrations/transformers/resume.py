@@ -126,7 +126,7 @@ class Resume:
             self._fell_back = True
             self._lay_out(found)
             self.epoch, self.skip = self.init_state()
-        best = checkpoints.find_best(found.checkpoint, self._best)
+        best = checkpoints.find_best(found, self._best)
         trainer.state.best_model_checkpoint = best
         trainer.control.should_save = False
 

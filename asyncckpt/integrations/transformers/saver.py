@@ -29,6 +29,7 @@ class Saver:
         self._trainer, self._checkpoints = trainer, checkpoints
         self._depth = 0
         self._next: StepFiles | None = None  # from a save's beginning to its snapshot
+        self._is_local = False  # whether this save is only for the local tier
         self._was_skipped = False  # one of Trainer's writes, in this save
         self._weights: WeightMarks | None = None
         self._warned: set[str] = set()
@@ -110,18 +111,22 @@ class Saver:
         finally:
             self._next = None
 
-    def save_on_schedule(self) -> None:
+    def save_on_schedule(self, *, is_local: bool) -> None:
         """Save for ``every`` or a signal, which no override may turn down."""
         trainer, before = self._trainer, self._checkpoints.files
-        trainer._save_checkpoint(trainer.model_wrapped, None)
-        if self._checkpoints.files is before:
-            self._checkpoints.warn(
-                "%s did not save step %d in the background, so the step is saved "
-                "without it, and without the files that it writes.",
-                format_truncated(overriders(trainer, "_save_checkpoint")),
-                trainer.state.global_step,
-            )
-            self.save()
+        self._is_local = is_local
+        try:
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            if self._checkpoints.files is before:
+                self._checkpoints.warn(
+                    "%s did not save step %d in the background, so the step is saved "
+                    "without it, and without the files that it writes.",
+                    format_truncated(overriders(trainer, "_save_checkpoint")),
+                    trainer.state.global_step,
+                )
+                self.save()
+        finally:
+            self._is_local = False
 
     def replaces(self, folder: str | None) -> bool:
         """Whether the coming snapshot stands in for what Trainer would write here."""
@@ -162,6 +167,7 @@ class Saver:
             checkpoints.folders,
             self._trainer.state.global_step,
             checkpoints.checkpointer.timeout,
+            is_local=self._is_local,
         )
         if checkpoints.files and checkpoints.files.path == files.path:
             checkpoints.checkpointer.join()  # it may still be reading this folder

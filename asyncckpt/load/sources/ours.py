@@ -59,6 +59,11 @@ class Reader:
                 self.storage.read(self.folder.file(MANIFEST), 0)
             except NoSuchFile:
                 raise gone(self.storage, self.folder) from None
+            if self.manifest.follows and isinstance(error, NoSuchFile):
+                raise CheckpointNotFoundError(
+                    f"{error} This is one node's part of a checkpoint in the local "
+                    "tier. Only load() on a checkpointer with that tier joins them."
+                ) from None
             raise damaged(self.storage, self.folder, error) from None
         except DamagedCheckpointError as error:
             raise damaged(self.storage, self.folder, error) from None

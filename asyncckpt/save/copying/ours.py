@@ -55,6 +55,7 @@ class OurFiles:
         with reader.naming_damage():
             fields = rereading(self._manifest_fields)
             files = checked_files(reader)
+        fields.pop("follows", None)  # A copy of a local checkpoint stands alone.
         count = ByteCount(sum(file.size for file in files), progress)
         # A shard has a limit on its size, and a hook's file has none.
         hook_files = reader.manifest.attachments or ()
