@@ -13,10 +13,13 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 # A file's tests share their launches of ranks, so they stay on one worker.
 PYTEST := $(RUN) python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-long test-cuda gpu-report wheels lint bench clean
+.PHONY: demo demo-local test test-long test-cuda gpu-report wheels lint bench clean
 
 demo: $(VENV)/.demo
 	$(RUN) python examples/demo.py $(ARGS)
+
+demo-local: $(VENV)/.demo
+	$(RUN) python examples/lose_a_node.py
 
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)
