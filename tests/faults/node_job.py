@@ -42,7 +42,7 @@ PHASES = {
     "commit": (pipeline, "_commit"),
     "prune": (prune, "prune"),
 }
-RUN_EVERY = 4
+RUN_EVERY = 3
 MOST_STEPS = 100  # that a life takes before it gives up on its kill
 _RUN_LATENCY, _RUN_BYTES_PER_SECOND = 0.02, 100_000
 
@@ -224,6 +224,7 @@ def _train(trace, folder, orders):
             orders["run"],
             every=RUN_EVERY,
             keep_last=3,
+            timeout=60,
             local=LocalTier(folder, every=1, replicas=campaign["replicas"]),
             overlap=campaign["overlap"],
             **window,

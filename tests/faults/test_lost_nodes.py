@@ -42,10 +42,11 @@ class Campaign:
 
 @dataclass(frozen=True)
 class Failure:
-    """A kill, and what else happens before it or before the restart."""
+    """A kill, and what else happens. Wide damage reaches more than the replicas."""
 
     kill: str
     also: str = ""
+    phase: str = ""  # that the kill is aimed at; by default any
 
     def __str__(self):
         return ", ".join(filter(None, (self.kill, self.also)))
@@ -63,37 +64,32 @@ CAMPAIGNS = [
     Campaign("zero3", (1, 1), has_window=True),
     Campaign("zero3", (1, 1, 1), overlap=True),
 ]
+# A kill in "prune" comes just after a commit, which the nodes then still hold.
 FAILURES = [
-    *[Failure("ranks")] * 3,
-    *[Failure("nodes lost")] * 4,
+    *[Failure("ranks")] * 2,
+    *[Failure("nodes lost")] * 3,
     Failure("nodes rebooted"),
     Failure("nodes swapped for old ones"),
-    *[Failure("too many nodes lost")] * 2,
+    Failure("too many nodes lost"),
+    Failure("too many nodes lost", phase="prune"),
     *[Failure("ranks", "damage after")] * 2,
     Failure("ranks", "wide damage after"),
+    Failure("ranks", "wide damage after", "prune"),
     *[Failure("ranks", "damage before")] * 2,
     Failure("nodes lost", "damage before"),
     Failure("ranks", "wide damage before"),
     Failure("ranks", "run deleted"),
     Failure("ranks", "run rolled back"),
+    Failure("ranks", "run rolled back", "prune"),
 ]
 SHORT_FORM = [
-    (Failure("ranks", "damage after"), "commit"),
-    (Failure("nodes lost"), "replication"),
-    (Failure("ranks", "run rolled back"), "drain"),
+    Failure("ranks", "damage after", "drain"),
+    Failure("nodes lost", phase="replication"),
+    Failure("ranks", "run rolled back", "prune"),
 ]
 
 
-def schedule(chance):
-    """Each failure, with the phase that its kill is aimed at."""
-    if not LONG:
-        return SHORT_FORM
-    phases = [*node_job.PHASES] * 3
-    aims = chance.sample(phases, len(FAILURES))
-    return list(zip(chance.sample(FAILURES, len(FAILURES)), aims, strict=True))
-
-
-class Siege:
+class Trial:
     """Takes one job through its failures."""
 
     def __init__(self, campaign, launch, tmp_path, shm_path):
@@ -107,7 +103,7 @@ class Siege:
             self.cluster.start(self.cluster.new_folder(self._disks[number % 2]), ranks)
         self._ready = self._await("ready")
 
-    def fail(self, failure, phase):
+    def fail(self, failure):
         """Let the job live until the failure, and torchrun start it again."""
         workers, is_wide = self._ready["workers"], failure.also.startswith("wide")
         lost = self._some_nodes(is_wide=failure.kill.startswith("too many"))
@@ -115,7 +111,7 @@ class Siege:
         if failure.kill == "ranks":
             count = self.chance.choice((1, 1, 2, len(workers)))
             lost, pids = [], [w["pid"] for w in self.chance.sample(workers, count)]
-        strikes = []
+        strikes, phase = [], failure.phase or self.chance.choice([*node_job.PHASES])
         if failure.also.endswith("damage before"):
             phase = "landing" if phase == "load" else phase
             aim = self._aim(self.chance.choice([*node_job.PHASES, "drain", "drain"]))
@@ -250,24 +246,24 @@ def shm_path():
 def test_a_job_that_loses_nodes_resumes_from_the_newest_step_that_it_may(
     campaign, shm_path, launch, tmp_path
 ):
-    siege = Siege(campaign, launch, tmp_path, shm_path)
-    failures = schedule(siege.chance)
-    for failure, phase in failures:
-        siege.fail(failure, phase)
-    siege.finish()
+    trial = Trial(campaign, launch, tmp_path, shm_path)
+    failures = trial.chance.sample(FAILURES, len(FAILURES)) if LONG else SHORT_FORM
+    for failure in failures:
+        trial.fail(failure)
+    trial.finish()
 
-    steps = max(e["step"] for e in siege.events if e["event"] == "step")
-    digested = sorted({e["step"] for e in siege.events if e["event"] == "state"})
+    steps = max(e["step"] for e in trial.events if e["event"] == "step")
+    digested = sorted({e["step"] for e in trial.events if e["event"] == "state"})
     oracle = node_job.Trace(tmp_path / "uninterrupted")
     arguments = oracle.path, campaign.strategy, steps, digested
     for process in launch(sum(campaign.layout), node_job.uninterrupted, *arguments):
         assert process.wait() == 0, process.output
-    compare(siege.events, oracle.news())
+    compare(trial.events, oracle.news())
 
-    referee = siege.referee
+    referee = trial.referee
     print(f"\n{campaign}: {len(failures)} failures")
-    print("  kinds:", dict(Counter(str(failure) for failure, _ in failures)))
-    print("  kills landed in:", dict(siege.landed))
+    print("  kinds:", dict(Counter(map(str, failures))))
+    print("  kills landed in:", dict(trial.landed))
     print("  loads judged as:", dict(referee.checks))
     print("  loads served from:", dict(referee.sources))
     assert referee.checks["within the replicas"]
