@@ -21,7 +21,7 @@ from benchmarks.launch import Launcher
 
 _PACKAGES = (
     "asyncckpt torch accelerate deepspeed transformers torchsnapshot s3fs obstore "
-    "s3torchconnector torch-checkpointing"
+    "s3torchconnector torch-checkpointing dlrover"
 )
 
 
@@ -129,6 +129,21 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         default=32,
         help="tokens in each. Default: 32",
     )
+    add = parser.add_argument_group("local and failures").add_argument
+    add(
+        "--tier",
+        type=Path,
+        default=Path("/dev/shm"),
+        metavar="FOLDER",
+        help="for the nodes' folders; local-disk uses --out. Default: /dev/shm",
+    )
+    add("--kills", type=_positive(int), default=6, help="in each round. Default: 6")
+    add(
+        "--between-kills",
+        type=_positive(float),
+        metavar="SECONDS",
+        help="on average. Default: as long as seven saves to the bucket take",
+    )
     add = parser.add_argument_group("small, many and resume").add_argument
     add(
         "--tensors",
@@ -175,7 +190,8 @@ def main(arguments: list[str] | None = None) -> int:
             records.append(record)
             results["suites"][name] = records
             file.write_text(report.as_json(results))
-            failed |= "error" in record and record["spec"]["contender"] == "asyncckpt"
+            is_ours = record["spec"]["contender"] in ("asyncckpt", "local")
+            failed |= is_ours and "error" in record
     text = report.markdown(results)
     (options.out / "results.md").write_text(text)
     print(f"\n{text}")

@@ -11,10 +11,11 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,6 +30,12 @@ class Launcher:
 
     def run(self, spec: Spec) -> list[Samples]:
         """Each rank's samples. Raises ``CannotRun`` for any failure."""
+        with self.start(spec) as ranks:
+            return ranks.results()
+
+    @contextmanager
+    def start(self, spec: Spec) -> Iterator[Ranks]:
+        """On the way out, every rank gets SIGKILL."""
         # A fork server saves seconds of imports, but CUDA does not survive a fork.
         method = "forkserver" if spec.device == "cpu" else "spawn"
         context = multiprocessing.get_context(method)
@@ -46,27 +53,46 @@ class Launcher:
                 theirs.close()
                 pipes.append(ours)
                 processes.append(process)
-            return self._collect(pipes)
+            yield Ranks(pipes, self._log, self._timeout)
         finally:
+            _kill([process.pid for process in processes])
             for process in processes:
-                _kill(process.pid)
                 process.join()
 
-    def _collect(self, pipes: list[Connection]) -> list[Samples]:
-        deadline, results = time.monotonic() + self._timeout, {}
-        while waiting := [pipe for pipe in pipes if pipe not in results]:
-            ready = wait(waiting, max(deadline - time.monotonic(), 0))
-            if not ready:
-                raise CannotRun(f"had not ended after {self._timeout:g} s")
-            for pipe in ready:
-                try:
-                    result = pipe.recv()
-                except EOFError:
-                    raise CannotRun(f"its process died; see {self._log.name}") from None
-                if isinstance(result, str):
-                    raise CannotRun(result)
-                results[pipe] = result
-        return [results[pipe] for pipe in pipes]
+
+class Ranks:
+    """What running ranks send: a trial's result, or each report that it yields."""
+
+    def __init__(self, pipes: list[Connection], log: Path, timeout: float) -> None:
+        self._pipes, self._log, self._timeout = pipes, log, timeout
+        self._deadline = time.monotonic() + timeout
+
+    def results(self) -> list[Samples]:
+        results = {}
+        for rank, result in self._messages(self._deadline):
+            results[rank] = result
+            if len(results) == len(self._pipes):
+                return [results[rank] for rank in sorted(results)]
+        raise CannotRun(f"had not ended after {self._timeout:g} s")
+
+    def next_report(self) -> Any:
+        for report in self.reports_until(self._deadline):
+            return report
+        raise CannotRun(f"had not reported after {self._timeout:g} s")
+
+    def reports_until(self, deadline: float) -> Iterator[Any]:
+        """Those of rank 0."""
+        return (report for rank, report in self._messages(deadline) if rank == 0)
+
+    def _messages(self, deadline: float) -> Iterator[tuple[int, Any]]:
+        while ready := wait(self._pipes, max(deadline - time.monotonic(), 0)):
+            try:
+                message = ready[0].recv()
+            except EOFError:
+                raise CannotRun(f"its process died; see {self._log.name}") from None
+            if isinstance(message, str):
+                raise CannotRun(message)
+            yield self._pipes.index(ready[0]), message
 
 
 def _rendezvous(spec: Spec, rank: int, port: int) -> dict[str, str]:
@@ -106,6 +132,9 @@ def _rank(
     try:
         trials = importlib.import_module(f"benchmarks.trials.{module}")
         result = getattr(trials, function)(spec)
+        if isinstance(result, Iterator):  # It runs until it is killed.
+            for report in result:
+                pipe.send(report)
     except CannotRun as error:
         result = str(error)
     except ModuleNotFoundError as error:
@@ -119,9 +148,13 @@ def _rank(
     time.sleep(3600)  # until it is killed: the other ranks may still need this one
 
 
-def _kill(pid: int | None) -> None:
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        for process in (*parent.children(recursive=True), parent):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+def _kill(pids: list[int | None]) -> None:
+    """All are found first, so that no rank lives on to see another die."""
+    found = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(pid)
+            found += (*parent.children(recursive=True), parent)
+    for process in found:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -30,7 +30,32 @@ _S3: list[Column] = [
     ("Down alone, s", "load", 1),
     ("Extra memory, GiB", "memory", 1 / GIB),
 ]
+_LOCAL: list[Column] = [
+    ("Stall, ms", "stall", 1e3),
+    ("Complete, s", "complete", 1),
+    ("And the one before deleted, s", "durable", 1),
+    ("CPU, s", "cpu", 1),
+    ("Resume, s", "restart", 1),
+    ("Resume with a node lost, s", "restart_lost", 1),
+    ("Load into the running job, s", "load", 1),
+]
+_FAILURES: list[Column] = [
+    ("Loading, s", "loading", 1),
+    ("Saving, s", "saving", 1),
+    ("Redone, s", "redone", 1),
+    ("Lost for each kill, s", "wasted", 1),
+    ("% of the time", "lost", 100),
+    ("% of the bucket's best", "wasted_to_best", 100),
+    ("Start-up, s", "start_up", 1),
+    ("% of the bucket's best, with start-up", "with_start_up_to_best", 100),
+    ("Resumes from the tier", "local_resumes", 1),
+    ("Step, s", "usual_step", 1),
+]
 _COLUMNS: dict[str, list[Column]] = {
+    "local": _LOCAL,
+    "local-disk": _LOCAL,
+    "failures": _FAILURES,
+    "failures-idle": _FAILURES,
     "s3": _S3,
     "s3-tls": _S3,
     "tenfold": [("State, GiB", "bytes", 1 / GIB), *_DISK],
@@ -133,7 +158,9 @@ def _cell(row: Row, figure: str, scale: float) -> str:
         value, margin = (part * scale for part in row.estimates[figure])
         if math.isinf(margin):
             return f"{value:.1f}, from too few samples"
-        return f"{value:.1f} ± {margin:.1f}" if margin else f"{value:,.0f}"
+        if margin:
+            return f"{value:.1f} ± {margin:.1f}"
+        return f"{value:,.0f}" if value == round(value) else number(value)
     low, high = (number(bound * scale) for bound in row.bounds(figure))
     return number(row[figure] * scale) + (f" ({low}-{high})" if low != high else "")
 

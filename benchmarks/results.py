@@ -11,6 +11,9 @@ from benchmarks.confidence import Estimate, ratio
 from benchmarks.contenders import CONTENDERS, label
 from benchmarks.spec import Samples, Spec
 
+# Means, since what a job loses is their sum.
+_FOR_EACH_KILL = ("loading", "saving", "redone", "wasted", "start_up", "with_start_up")
+
 
 @dataclass
 class Row:
@@ -25,7 +28,12 @@ class Row:
 
     @property
     def label(self) -> str:
-        return label(self.name)
+        spec = self.spec
+        if not spec.kills:
+            return label(self.name)
+        every = spec.local_every if self.name == "local" else spec.every
+        text = f'"{every}"' if isinstance(every, str) else f"{every:g} s"
+        return f"{label(self.name)}, every {text}"
 
     def __getitem__(self, figure: str) -> float:
         """The estimate or the median. Raises ``KeyError`` if it was not measured."""
@@ -54,13 +62,26 @@ def rows_of(results: dict[str, Any], suite: str) -> list[Row]:
             row.samples.setdefault(figure, []).extend(values)
     for row in rows.values():
         row.estimates = _estimates(row)
+    _compare_with_bucket([row for row in rows.values() if "wasted" in row])
     return sorted(rows.values(), key=_place)
 
 
-def _place(row: Row) -> tuple[float, int]:
+def _compare_with_bucket(rows: list[Row]) -> None:
+    """With the bucket alone at its best interval, life by life."""
+    alone = [row for row in rows if row.name == "bucket"]
+    if not (best := min(alone, key=lambda row: row["wasted"], default=None)):
+        return
+    for row in rows:
+        for figure in "wasted", "with_start_up":
+            ours, theirs = row.samples[figure], best.samples[figure]
+            if len(ours) == len(theirs):
+                row.estimates[f"{figure}_to_best"] = ratio(ours, theirs)
+
+
+def _place(row: Row) -> tuple[float, int, float]:
     """Tables keep one order, whichever contenders were appended later."""
     names = [*CONTENDERS, row.name]
-    return row.spec.size or 0, names.index(row.name)
+    return row.spec.size or 0, names.index(row.name), row.spec.every
 
 
 def _with_slowdown(samples: Samples) -> Samples:
@@ -78,6 +99,11 @@ def _estimates(row: Row) -> dict[str, Estimate]:
         found["beside"] = Estimate(sum(samples["beside"]) / sum(trained), 0)
         found["trained"] = Estimate(sum(trained), 0)
         found["saves"] = Estimate(sum(samples["saves"]), 0)
+    if lived := samples.get("lived"):
+        found["lost"] = ratio(samples["wasted"], lived)
+        for figure in _FOR_EACH_KILL:
+            found[figure] = Estimate(fmean(samples[figure]), 0)
+        found["local_resumes"] = Estimate(sum(samples["local_resumes"]), 0)
     if "step" in samples:
         tokens = spec.ranks * spec.batch[0] * spec.batch[1]
         found["tokens"] = Estimate(tokens / fmean(samples["step"]), 0)

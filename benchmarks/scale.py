@@ -19,8 +19,9 @@ import threading
 import time
 import tracemalloc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -86,7 +87,7 @@ def connect(port: int) -> Any:
     return TCPStore("127.0.0.1", port, timeout=timedelta(seconds=_SECONDS))
 
 
-def _host(port: int) -> Any:
+def host(port: int) -> Any:
     """Left to itself, the store would listen on every interface."""
     listener = socket.create_server(("127.0.0.1", port), backlog=1024).detach()
     return TCPStore(
@@ -149,7 +150,7 @@ def _crowd(
     job: Job, port: int, run: Path, saves: int, sockets: bool, numbers: range
 ) -> Counter[str]:
     """Plays some ranks. The crowd with rank 1 hosts the store, as a launcher does."""
-    control, read = _host(port) if 1 in numbers else connect(port), job.read_ranks()
+    control, read = host(port) if 1 in numbers else connect(port), job.read_ranks()
     ranks = [SimulatedRank(job, n, is_read=n in read) for n in numbers]
     stores = {n: CountingStore(connect(port) if sockets else control) for n in numbers}
     peers = {n: peers_of(n, job.ranks, store) for n, store in stores.items()}
@@ -290,16 +291,11 @@ def _fetched(
     }
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.scale", description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 128, 1024])
-    parser.add_argument("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES)
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args(arguments)
-    if min(options.ranks) < 2 or options.repeats < 1:
-        parser.error("--ranks must be 2 or more, and --repeats 1 or more")
+@contextmanager
+def worker_processes(ranks: int) -> Iterator[tuple[Executor, int]]:
+    """Yield the processes that play up to ``ranks`` ranks, and their number."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    wanted = min(4 * max(options.ranks) + 256, most_files % (1 << 64))
+    wanted = min(4 * ranks + 256, most_files % (1 << 64))
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
     # torch looks up the name of each connection's address. Keep that off the network.
     os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
@@ -310,6 +306,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         partial(sys.setswitchinterval, 5),
     )
     with ProcessPoolExecutor(workers, context, calm) as executor:
+        yield executor, workers
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 128, 1024])
+    parser.add_argument("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args(arguments)
+    if min(options.ranks) < 2 or options.repeats < 1:
+        parser.error("--ranks must be 2 or more, and --repeats 1 or more")
+    with worker_processes(max(options.ranks)) as (executor, workers):
         for strategy in options.strategy:
             for ranks in options.ranks:
                 with tempfile.TemporaryDirectory(prefix="asyncckpt-scale-") as scratch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 GIB = 1 << 30
+BUCKET_BYTES_PER_SECOND = 100e6  # of the throttled bucket, for the whole job
 _LEAST_HOST_MEMORY = 1 << 20
 
 # Each figure's samples, in seconds, bytes or counts.
@@ -28,10 +29,16 @@ class Spec:
     restart: bool = False  # a second set of processes then loads what was saved
     data: str | None = None
     intervals: tuple[int, ...] = ()
-    seconds: float = 0  # of training
+    seconds: float = 0  # of training; with kills, the mean time between them
     batch: tuple[int, int] = (1, 128)  # sequences on each rank, and their tokens
     samples: int = 0
     checkout: str | None = None  # where to import asyncckpt from
+    tier: str | None = None  # holds the nodes' folders, and is this trial's alone
+    is_node_lost: bool = False  # whether the last rank's folder is gone
+    every: float = 0  # seconds between saves to the bucket
+    local_every: int | float | str = 1  # steps, seconds, or a share of training time
+    kills: int = 0
+    device_seconds: float = 0  # if set, a step only waits this long, as for a GPU
 
 
 def window_for(share: int) -> int:

@@ -9,12 +9,14 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from benchmarks import meters
+from benchmarks import kills, meters, nodes
 from benchmarks.contenders import label
 from benchmarks.launch import Launcher
-from benchmarks.spec import CannotRun, Samples, Spec
+from benchmarks.spec import BUCKET_BYTES_PER_SECOND, GIB, CannotRun, Samples, Spec
 
 _OURS = "floor asyncckpt overlap window"
 _PEERS = "dcp-tuned dcp-process torch-checkpointing torchsnapshot save_state"
@@ -25,7 +27,9 @@ _TRAINING = {
 }
 _SCHEDULED = "budget-control budget budget-throttled fixed-throttled"
 # In GiB. Only short steps give enough comparisons to see through a machine's noise.
-_TRAINING_SIZE, _BUDGET_SIZE = 0.1, 0.03
+_TRAINING_SIZE, _BUDGET_SIZE, _FAILURES_SIZE = 0.1, 0.03, 0.2
+_DEVICE_SECONDS = 0.1
+_UPLOADS_BETWEEN_KILLS = 7  # the mean time between kills, in uploads of a checkpoint
 # The ranks' figures that add up. Of the others, the slowest rank's counts.
 _SUMMED = ("bytes", "tensors", "cpu", "first_cpu", "memory", "disk_read")
 
@@ -94,6 +98,48 @@ def _budget(base: Spec, options: Namespace) -> list[Spec]:
     return _each(_SCHEDULED, base, trial="budget.train")
 
 
+def _local(base: Spec, options: Namespace) -> list[Spec]:
+    base = _on_nodes(base, options.tier)
+    specs = _each("local-floor sending-floor local bucket", base)
+    return specs + _each("dlrover" if find_spec("dlrover") else "", base)
+
+
+def _local_disk(base: Spec, options: Namespace) -> list[Spec]:
+    return _each("local-floor sending-floor local", _on_nodes(base, options.out))
+
+
+def _on_nodes(base: Spec, folder: Path) -> Spec:
+    ranks, tier = max(base.ranks, 2), str(folder.absolute())
+    return replace(base, trial="local.save", strategy="fsdp2", ranks=ranks, tier=tier)
+
+
+def _failures(
+    device_seconds: float, to_bucket: tuple[float, ...], to_tier: tuple[float, ...]
+) -> Callable[[Spec, Namespace], list[Spec]]:
+    """The intervals are multiples of the time that the bucket takes for one save."""
+
+    def specs(base: Spec, options: Namespace) -> list[Spec]:
+        base = _trained(_on_nodes(base, options.tier), options, "fsdp2", _FAILURES_SIZE)
+        upload = base.size * GIB / BUCKET_BYTES_PER_SECOND
+        base = replace(
+            base,
+            trial="failures.live",
+            kills=options.kills,
+            seconds=options.between_kills or round(_UPLOADS_BETWEEN_KILLS * upload, 1),
+            device_seconds=device_seconds,
+        )
+        # Behind a tier, the bucket gets about one save between two failures.
+        tier = replace(base, contender="local", every=base.seconds)
+        alone = replace(base, contender="bucket")
+        return [
+            *(replace(alone, every=float(f"{n * upload:.2g}")) for n in to_bucket),
+            *(replace(tier, local_every=float(f"{n * upload:.2g}")) for n in to_tier),
+            replace(tier, local_every="2%"),
+        ]
+
+    return specs
+
+
 def _trained(base: Spec, options: Namespace, strategy: str, size: float) -> Spec:
     return replace(
         base,
@@ -121,6 +167,10 @@ SUITES = {
     "train-fsdp2": _training("fsdp2"),
     "train-zero3": _training("zero3"),
     "budget": _budget,
+    "local": _local,
+    "local-disk": _local_disk,
+    "failures": _failures(0, (0.5, 1.25, 2), (1,)),
+    "failures-idle": _failures(_DEVICE_SECONDS, (0.5, 1.25), (0.25,)),
 }
 _NEED_A_BUCKET = ("s3", "s3-tls", "lora")
 
@@ -162,24 +212,46 @@ def run(name: str, options: Namespace, launcher: Launcher) -> Iterator[dict[str,
 
 def _trial(suite: str, spec: Spec, root: str, launcher: Launcher) -> dict[str, Any]:
     record: dict[str, Any] = {"spec": _changed(spec)}
-    spec = replace(spec, url=f"{root}/asyncckpt-bench-{secrets.token_hex(6)}")
+    name = f"asyncckpt-bench-{secrets.token_hex(6)}"
+    tier = spec.tier and f"{spec.tier}/{name}-nodes"
+    spec = replace(spec, url=f"{root}/{name}", tier=tier)
     start = time.monotonic()
     try:
-        ranks = launcher.run(spec)
-        if spec.restart:
-            again = launcher.run(replace(spec, trial="saving.restart"))
-            for before, after in zip(ranks, again, strict=True):
-                if before["fingerprint"] != after["fingerprint"]:
-                    raise CannotRun("its load did not restore a new job's state")
-                before |= after
-        record["samples"] = _combine(ranks)
+        record["samples"] = (kills.run if spec.kills else _samples)(spec, launcher)
     except CannotRun as error:
         record["error"] = str(error)
     finally:
         meters.remove(spec.url)
+        if tier:
+            nodes.clean_up(spec)
     outcome = record.get("error") or f"{time.monotonic() - start:.0f} s"
     print(f"{suite}: {label(spec.contender)}: {outcome}", flush=True)
     return record
+
+
+def _samples(spec: Spec, launcher: Launcher) -> Samples:
+    ranks = launcher.run(spec)
+    for restart in _restarts(spec):
+        for before, after in zip(ranks, launcher.run(restart), strict=True):
+            if before["fingerprint"] != after.pop("fingerprint"):
+                raise CannotRun("its load did not restore a new job's state")
+            for figure, values in after.items():
+                before.setdefault(figure, []).extend(values)
+    return _combine(ranks)
+
+
+def _restarts(spec: Spec) -> Iterator[Spec]:
+    """The new jobs that load what a trial has saved."""
+    if spec.restart:
+        yield replace(spec, trial="saving.restart")
+    resume = replace(spec, trial="local.resume")
+    if spec.contender == "bucket":
+        yield resume
+    if spec.contender in ("local-floor", "local"):
+        yield from [resume] * spec.saves
+        for _ in range(spec.saves):
+            nodes.lose(spec, spec.ranks - 1)
+            yield replace(resume, is_node_lost=True)
 
 
 def _changed(spec: Spec) -> dict[str, Any]:

@@ -60,6 +60,11 @@ def _of_allowance(figure: str) -> Callable[[Rows], float]:
     return measure
 
 
+def _best_tier(figure: str) -> Callable[[Rows], float]:
+    return lambda rows: min(row[figure] for row in rows.values() if row.name == "local")
+
+
+_LOCAL, _FAILURES = ("local", "local-disk"), ("failures", "failures-idle")
 _DISK, _S3 = ("state", "fsdp2", "zero3"), ("s3", "s3-tls")
 _FLOOR = (*_DISK, "pipeline")
 _DCP = ("state", "fsdp2")
@@ -162,6 +167,45 @@ TARGETS = (
         for name, store in (("budget", "fast"), ("budget-throttled", "throttled"))
     ),
     Target(
+        ("local",),
+        "Stall of a local save / floor's copy",
+        1.15,
+        _ratio("stall", "local-floor", "local"),
+    ),
+    *(
+        Target(_LOCAL, text, 1.3, _ratio(figure, floor, "local"))
+        for text, figure, floor in (
+            ("Time until it is complete / floor", "complete", "local-floor"),
+            ("The same / floor that writes no replica", "complete", "sending-floor"),
+            ("Resume from the node / floor", "restart", "local-floor"),
+            ("Resume with a node lost / floor", "restart_lost", "local-floor"),
+        )
+    ),
+    Target(
+        ("local",),
+        "Resume from the node / from the bucket",
+        0.1,
+        _ratio("restart", "bucket", "local"),
+    ),
+    Target(
+        ("local",),
+        "Resume with a node lost / from the bucket",
+        0.25,
+        lambda rows: rows["local"]["restart_lost"] / rows["bucket"]["restart"],
+    ),
+    Target(
+        _FAILURES,
+        "Time lost to failures and saves / the bucket alone at its best",
+        0.25,
+        _best_tier("wasted_to_best"),
+    ),
+    Target(
+        _FAILURES,
+        "The same, with the start-up of processes",
+        0.25,
+        _best_tier("with_start_up_to_best"),
+    ),
+    Target(
         ("resume",),
         "Skipped samples that are read",
         0,
@@ -177,7 +221,8 @@ def measured(results: dict[str, Any]) -> Iterator[tuple[Target, str, float | Non
         for suite in target.suites:
             rows: Rows = {}
             for row in sorted(rows_of(results, suite), key=lambda r: r.spec.size or 0):
-                rows[row.name + " x10" * (row.name in rows)] = row
+                name = row.label if row.spec.kills else row.name
+                rows[name + " x10" * (name in rows)] = row
             dense = {f"dense {row.name}": row for row in rows_of(results, target.dense)}
             try:
                 value = target.measure(rows | dense)

@@ -34,9 +34,14 @@ CONTENDERS = {
     "budget-throttled": ("2%, throttled store", "scheduled.Throttled"),
     "fixed-throttled": ("Every 10 steps, throttled store", "scheduled.Fixed"),
     "budget-control": ("control, pretended saves", "scheduled.Pretending"),
+    "local-floor": ("floor", "tier_floors.Replicating"),
+    "sending-floor": ("floor, replica not written", "tier_floors.Sending"),
+    "bucket": ("bucket alone", "tier.Bucket"),
+    "local": ("local tier", "tier.Local"),
+    "dlrover": ("DLRover, no replica", "dlrover.Flash"),
 }
-OURS = ("asyncckpt", "overlap", "window", "stateful", "baseline")
-FLOORS = ("floor", "obstore", "control")
+OURS = ("asyncckpt", "overlap", "window", "stateful", "baseline", "local")
+FLOORS = ("floor", "obstore", "control", "local-floor", "sending-floor")
 
 
 def label(name: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks import meters
 from benchmarks.job import Job
-from benchmarks.spec import CannotRun
+from benchmarks.spec import CannotRun, Samples
 
 Finish = Callable[[], object]
 
@@ -53,6 +53,10 @@ class Contender:
 
     def batches(self, loader: Iterable[Tensor]) -> Iterable[Tensor]:
         return loader
+
+    def own_figures(self) -> Samples:
+        """What only the contender can tell."""
+        return {}
 
     def path(self, step: int) -> str:
         return f"{self.url}/{step}"

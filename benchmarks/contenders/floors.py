@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import mmap
 import os
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate
 from urllib.parse import urlsplit
@@ -61,12 +64,8 @@ class Copier(Contender):
         self._live = self.job.tensors()
         starts = [0, *accumulate(-(-t.nbytes // 64) * 64 for t in self._live)]
         size = -(-starts[-1] // mmap.PAGESIZE) * mmap.PAGESIZE
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-        whole = torch.frombuffer(mapping, dtype=torch.uint8)
-        at = -whole.data_ptr() % _HUGE_PAGE
-        self._buffer = whole[at : at + size]
-        self.bytes = memoryview(mapping)[at : at + size]
+        self.bytes = huge_pages(size)
+        self._buffer = torch.frombuffer(self.bytes, dtype=torch.uint8)
         if self.job.spec.device == "cuda":
             runtime = torch.cuda.cudart()
             if error := int(runtime.cudaHostRegister(self._buffer.data_ptr(), size, 0)):
@@ -88,20 +87,11 @@ class Floor(Copier):
         return partial(self._write, step)
 
     def read(self, step: int) -> None:
-        fd = os.open(self.file(step), os.O_RDONLY | os.O_DIRECT)
-        done = 0
-        while done < len(self.bytes):  # Linux moves at most 2 GiB in a call
-            done += os.preadv(fd, [self.bytes[done:]], done)
-        os.close(fd)
+        read_file(self.file(step), [self.bytes])
 
     def _write(self, step: int) -> None:
         os.makedirs(self.path(step), exist_ok=True)
-        fd = os.open(self.file(step), os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-        done = 0
-        while done < len(self.bytes):
-            done += os.pwrite(fd, self.bytes[done:], done)
-        os.fsync(fd)
-        os.close(fd)
+        write_file(self.file(step), [self.bytes])
 
 
 class Obstore(Copier):
@@ -139,3 +129,36 @@ class Obstore(Copier):
             [f"{stem}-{at}" for at in starts],
             [self.bytes[at : at + _OBJECT_BYTES] for at in starts],
         )
+
+
+def huge_pages(nbytes: int) -> memoryview:
+    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    mapping.madvise(mmap.MADV_HUGEPAGE)
+    at = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return memoryview(mapping)[at : at + nbytes]
+
+
+def read_file(path: str, parts: Iterable[memoryview]) -> None:
+    with _direct(path, os.O_RDONLY) as fd:
+        for part in parts:
+            while part:  # Linux moves at most 2 GiB in a call
+                part = part[os.readv(fd, [part]) or len(part) :]
+
+
+def write_file(path: str, parts: Iterable[memoryview]) -> None:
+    with _direct(path, os.O_WRONLY | os.O_CREAT) as fd:
+        for part in parts:
+            while part:
+                part = part[os.write(fd, part) :]
+        os.fsync(fd)
+
+
+@contextmanager
+def _direct(path: str, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags)
+    try:
+        with suppress(OSError):  # tmpfs refuses it before Linux 6.6
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+        yield fd
+    finally:
+        os.close(fd)

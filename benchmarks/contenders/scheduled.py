@@ -27,9 +27,6 @@ class Scheduled(Contender):
     def end_step(self, step: int) -> None:
         pass
 
-    def own_figures(self) -> Samples:
-        return {}
-
 
 class Budget(Ours, Scheduled):
     _pending: PendingSave | None = None
@@ -63,8 +60,8 @@ class Throttled(Budget):
         return throttled.url_of(self.url)
 
     def options(self) -> dict[str, Any]:
-        rate = self.job.state_bytes() / _UPLOAD_SECONDS
-        return super().options() | {"storage_options": {"bytes_per_second": rate}}
+        pacer = throttled.Pacer(self.job.state_bytes() / _UPLOAD_SECONDS)
+        return super().options() | {"storage_options": {"pacer": pacer}}
 
 
 class Fixed(Throttled):

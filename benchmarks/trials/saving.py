@@ -26,11 +26,11 @@ def save_and_load(spec: Spec) -> Samples:
     gc.collect()
     memory = meters.PeakMemory()
     contender = kind(job)
-    _await_idle()
+    await_idle()
     for step in range(spec.saves + 1):
         clear(job)
         job.change()
-        for figure, value in _save(job, contender, step).items():
+        for figure, value in timed_save(job, contender, step).items():
             samples[figure if step else f"first_{figure}"].append(value)
     samples["memory"].append(memory.extra_bytes())
     saved = job.fingerprint()
@@ -72,7 +72,7 @@ def count_bytes_sent(spec: Spec) -> Samples:
     for step in range(spec.saves + 1):
         job.step()
         before = _bytes_sent()
-        figures = _save(job, contender, step)
+        figures = timed_save(job, contender, step)
         job.meet()
         prefix = "" if step else "first_"
         samples[f"{prefix}sent"].append(_bytes_sent() - before)
@@ -106,7 +106,7 @@ def _check_load(job: Job, contender: Contender, step: int) -> None:
         raise CannotRun("its load did not restore the saved state")
 
 
-def _save(job: Job, contender: Contender, step: int) -> dict[str, float]:
+def timed_save(job: Job, contender: Contender, step: int) -> dict[str, float]:
     job.meet()
     cpu, start = meters.cpu_seconds(), time.perf_counter()
     contender.save(step)
@@ -131,7 +131,7 @@ def _load(job: Job, contender: Contender, *, busy: bool) -> tuple[float, int]:
         return time.perf_counter() - start, meters.disk_bytes_read() - read
 
 
-def _await_idle() -> None:
+def await_idle() -> None:
     """Stands for the steps before a first save, in which a contender may prepare."""
     for _ in range(300):
         before = meters.cpu_seconds()

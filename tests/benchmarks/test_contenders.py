@@ -15,8 +15,10 @@ from tests.support.servers import require_minio
 pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 TINY = "--size 0.002 --tensors 80 --samples 20000 --rounds 1 --saves 1 --seconds 5"
+TINY += " --kills 3 --between-kills 2"
 # One command, since each pays for the imports again.
-SUITES = "state pipeline small many s3 lora resume train-zero3 budget"
+SUITES = "state pipeline small many s3 lora resume train-zero3 budget local"
+SUITES += " failures-idle"
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def results(out):
 def test_every_contender_saves_and_its_load_restores_the_state(results):
     rows = [row for suite in results["suites"] for row in rows_of(results, suite)]
     assert [(row.name, row.error) for row in rows if row.error] == []
-    assert {row.name for row in rows} >= set(CONTENDERS)
+    assert {row.name for row in rows} >= set(CONTENDERS) - {"dlrover"}  # optional
 
 
 def test_cold_loads_come_from_the_disk(results):
@@ -71,5 +73,6 @@ def test_every_target_of_the_suites_that_ran_is_judged(results, out):
 
 def test_it_leaves_its_results_and_the_users_files_and_no_checkpoint(out):
     plots = {"state.png", "pipeline.png", "s3.png", "train-zero3.png"}
+    plots.add("failures.png")
     kept = {"mine", "results.json", "results.md", "ranks.log"}
     assert {path.name for path in out.iterdir()} == plots | kept

@@ -120,10 +120,13 @@ def test_two_samples_give_no_interval():
     assert confidence.ratio([1, 1], [2, 2]) == (0.5, math.inf)
 
 
-def test_the_throttled_store_keeps_the_bytes_and_waits_for_each(tmp_path, monkeypatch):
+def test_the_throttled_store_paces_writes_and_reads_together(tmp_path, monkeypatch):
     slept, data = [], random.Random(0).randbytes(3 << 20)
-    monkeypatch.setattr(throttled, "time", SimpleNamespace(sleep=slept.append))
-    url = throttled.url_of(f"{tmp_path}/file")
-    with fsspec.open(url, "wb", bytes_per_second=1 << 19) as file:
+    clock = SimpleNamespace(sleep=slept.append, perf_counter=lambda: sum(slept))
+    monkeypatch.setattr(throttled, "time", clock)
+    url, pacer = throttled.url_of(f"{tmp_path}/file"), throttled.Pacer(1 << 19)
+    with fsspec.open(url, "wb", pacer=pacer) as file:
         file.write(data)
-    assert (slept, (tmp_path / "file").read_bytes()) == ([2, 2, 2], data)
+    store, path = fsspec.url_to_fs(url, pacer=pacer)
+    assert store.cat_file(path, start=1 << 20) == data[1 << 20 :]
+    assert slept == [2, 2, 2, 4]
