@@ -26,8 +26,7 @@ class Drain:
         """Write the shards that the landing took from the stager."""
         files = self.landed.files
         numbers = sorted(files, key=lambda number: -files[number].size)
-        largest = files[numbers[0]].size if numbers else 1
-        fitting = max(self.landed.tier.buffer_bytes // largest, 1)
+        fitting = self.landed.tier.files_at_once(files[numbers[0]].size) if files else 1
         try:
             in_parallel(
                 lambda number: self._upload(writer, number),

@@ -132,6 +132,8 @@ def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
     # 2. Each rank writes its own files, and frees its buffer.
     share = landed.share = agree_on_share(rendezvous, history, staged)
     storage = LandingStorage(tier, plan.attempt, keeps=not context.is_local_only)
+    if placement.is_leader and not context.is_local_only:
+        cleanup.callback(_drop_if_outdated, landed)  # once it is unlocked
     cleanup.enter_context(storage)
     cleanup.callback(_discard_unless_committed, landed, storage)
     status.stage = "writing its files to the local tier"
@@ -183,6 +185,13 @@ def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
         tier.note_sound(task.step)
         logger.debug("Saved step %d to the local tier in %.3f s", task.step, seconds)
     return landed
+
+
+def _drop_if_outdated(landed: Landed) -> None:
+    """Later local saves had to leave this one alone while it drained."""
+    if not landed.tier.folder.storage.abandoned:
+        with suppress(*FAULTS):
+            landed.tier.folder.prune(only=landed.attempt.folder)
 
 
 def _discard_unless_committed(landed: Landed, storage: LandingStorage) -> None:

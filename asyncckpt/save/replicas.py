@@ -48,8 +48,8 @@ def _fetch_rank(
 
     index = exchange.fetch_index(folder, offered.index, [node])
     shards = sorted(shards_in(index), key=lambda file: -file.size)
-    fitting = tier.buffer_bytes // shards[0].size if shards else 1
-    in_parallel(copy, shards, min(max(fitting, 1), _MOST_AT_ONCE))
+    fitting = tier.files_at_once(shards[0].size) if shards else 1
+    in_parallel(copy, shards, min(fitting, _MOST_AT_ONCE))
     for (
         attachment
     ) in offered.attachments:  # It has any size, so its buffer is not kept.

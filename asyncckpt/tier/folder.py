@@ -142,13 +142,18 @@ class NodeFolder:
             if not self.is_in_use(name):
                 remove_checkpoint(self.storage, name)
 
-    def prune(self, spared: str | None = None) -> None:
-        """Keep only the newest, the newest that is complete, and those in use."""
+    def prune(self, spared: str | None = None, only: str | None = None) -> None:
+        """Keep the newest, the newest that is complete, and those in use.
+
+        With ``only``, no other folder is deleted, since a save may be beginning.
+        """
         folders = self.folders()
         committed = [f.name for f in folders if has_manifest(self.storage, f)]
         complete = [name for name in committed if self._has(f"{name}/{_COMPLETE}")]
         kept = *committed[-1:], *complete[-1:], spared
-        self.remove([folder.name for folder in folders if folder.name not in kept])
+        self.remove(
+            [f.name for f in folders if f.name not in kept and only in (None, f.name)]
+        )
 
     def room(self) -> tuple[int, int]:
         """The bytes that may still be written, and those that its saves take now."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import secrets
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from asyncckpt.format import hashes
 from asyncckpt.format.names import Attempt
 from asyncckpt.log import Pace, logger, size_text
 from asyncckpt.metrics import Metrics
+from asyncckpt.staging import host_memory
 from asyncckpt.storage import Location
 from asyncckpt.tier.exchange import FAULTS, Exchange, Scratch
 from asyncckpt.tier.folder import NodeFolder, location_for
@@ -82,7 +84,7 @@ class Tier:
         buffer_bytes: int,
     ) -> None:
         self.run, self.replicas = run, replicas
-        self.buffer_bytes = buffer_bytes  # for replicas, and as much again for a drain
+        self._buffer_bytes = buffer_bytes
         self.folder = NodeFolder(
             location_for(path, run), min(timeout, _LONGEST_TIMEOUT)
         )
@@ -107,7 +109,12 @@ class Tier:
 
     def find_nodes(self, rendezvous: Rendezvous) -> Placement:
         """Find out which ranks see the same folder. All ranks call it."""
-        token, rank, seen = rendezvous.token, rendezvous.rank, []
+        # A single rank has no token, and the mark of one that was killed may be there.
+        token, rank, seen = (
+            rendezvous.token or secrets.token_hex(8),
+            rendezvous.rank,
+            [],
+        )
         with rendezvous.heartbeat(), self.disk.catching():
             if not self.disk.first:
                 self.folder.prepare(self.run)
@@ -136,6 +143,10 @@ class Tier:
             self.for_serving,
             is_urgent=not is_drain,
         )
+
+    def files_at_once(self, largest: int) -> int:
+        """How many files to hold in memory on their way to a replica, or to the run."""
+        return max(min(self._buffer_bytes, host_memory.spare() // 2) // largest, 1)
 
     def take_over(self, highest: int = 0) -> None:
         """Number this job's saves after those of every job before it.

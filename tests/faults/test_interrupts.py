@@ -20,6 +20,7 @@ import torch
 from asyncckpt import (
     Checkpoint,
     CheckpointError,
+    LocalTier,
     UsageError,
 )
 from asyncckpt.distributed import rendezvous
@@ -86,6 +87,25 @@ class Case:
         frugal.maybe_save(1)
         self.patient.wait()
         yield lambda: [frugal.maybe_save(1) for _ in range(2)]
+
+    @contextmanager
+    def local_save(self):
+        """It follows a save that may still be landing, or draining."""
+        often = self.job.checkpointer(self.path, arrival_timeout=0.5)
+        self._save_and_train()
+        self.job.become(2)
+        yield lambda: often.maybe_save(2)
+
+    @contextmanager
+    def load_from_peer(self):
+        self._save_and_train()
+        self.patient.wait()
+        if self.job.rank:
+            shutil.rmtree(self.patient._run.local.tier.folder.location.path)
+        self.job.become(UNTOUCHED)
+        yield self.hasty.load
+        from_all(None)
+        assert self._in_step(self.patient.load).step == self.job.step_held() == 1
 
     @contextmanager
     def step(self):
@@ -248,6 +268,24 @@ def test_a_job_goes_on_after_an_interrupt_at_any_point(
 def test_so_it_does_under_a_budget_and_in_an_outage(tmp_path, call, sample, ranks):
     arguments = False, sweep, tmp_path, [call], True, 1 if LONG else sample
     swept = run_ranks(ranks, with_window_if, *arguments, timeout=7000)
+    assert all(each[call] for each in swept)
+
+
+def sweep_with_tier(folder, call, sample):
+    tier = LocalTier(folder / f"node-{os.environ.get('RANK')}", every=1)
+    return sweep(Job(hooks=True, local=tier), folder, [call], False, sample)
+
+
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize(
+    ("call", "ranks", "sample"),
+    [("local_save", 0, 149), ("load_from_peer", 2, 1009)]
+    + [("local_save", 2, 1), ("save", 0, 1), ("close", 0, 1)] * LONG,
+)
+def test_so_it_does_with_a_local_tier(tmp_path, call, ranks, sample):
+    sample = int(os.environ.get("SAMPLE", 1 if LONG else sample))
+    swept = run_ranks(ranks, sweep_with_tier, tmp_path, call, sample, timeout=7000)
+    print(call, "points on each rank:", [len(each[call]) for each in swept])
     assert all(each[call] for each in swept)
 
 
