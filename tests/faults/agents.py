@@ -69,7 +69,11 @@ class Cluster:
 
 def _agent(options, folder, module, *arguments):
     from torch.distributed import run
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
+    # It only labels log events, and its walk over the zygote's modules takes so long
+    # that the agents keep overwriting each other's moves in the rendezvous.
+    dynamic_rendezvous.get_method_name = lambda: ""
     # Otherwise the agents that are left never tell a new one where the job's store is.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     run.main([*options, importlib.import_module(module).__file__, folder, *arguments])
