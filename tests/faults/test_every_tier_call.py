@@ -1,6 +1,7 @@
 """Fails the Nth call to the tier's disk or to a peer, for every N."""
 
 import itertools
+import shutil
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -12,7 +13,14 @@ from asyncckpt.errors import OutageError
 from asyncckpt.storage.local import LocalBackend
 from asyncckpt.tier import state
 from tests.faults.injection import CAUSE, MODES, Injection, failing
-from tests.faults.job import LONG, from_all, on_rank_0, outcome_of, whole_steps
+from tests.faults.job import (
+    LONG,
+    copy_run,
+    from_all,
+    on_rank_0,
+    outcome_of,
+    whole_steps,
+)
 from tests.support.ranks import run_ranks
 from tests.support.staging import window_if
 from tests.tier.nodes import Cluster, local_step
@@ -104,16 +112,17 @@ def load(cluster, fault):
 
 
 def sweep(root, case, target, modes, has_window, stride):
-    seen, numbers = Counter(), itertools.count()
+    seen = Counter()
     with ExitStack() as stack:
         window = stack.enter_context(window_if(has_window))
         stack.enter_context(mock.patch.object(state, "_REST_FACTOR", 0))
-        cluster = Cluster(root, width=40 if window else 24, **window)
+        cluster = Cluster(root / "job", width=40 if window else 24, **window)
+        cluster.train(1, 2)
+        copy_run(cluster.root, root / "start")
         for mode, victim in itertools.product(modes, cluster.nodes):
             for nth in itertools.count(victim % stride, stride):
-                cluster.root = root / str(next(numbers))
-                cluster.run = cluster.root / "run"
-                cluster.train(1, 2)
+                on_rank_0(shutil.rmtree, cluster.root)
+                copy_run(root / "start", cluster.root)
                 own = nth if cluster.rank == victim else None
                 fault = (
                     failing(own, mode, TierBackend)
