@@ -67,6 +67,7 @@ def account(lives: Sequence[Life]) -> Samples:
             "lived": life.killed - life.ready.at,
             "start_up": start_up,
             "usual_step": usual,
+            "steps_kept": len(kept),
             "local_resumes": later[0].is_local,
         }
         for figure, value in figures.items():

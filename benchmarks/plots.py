@@ -95,7 +95,7 @@ def _draw_failures(results: dict[str, Any], folder: Path) -> None:
         _frame(ax, rows, f"{title}: seconds lost for each failure")
         ax.invert_yaxis()
     keys = [Patch(color=_PEER, alpha=a, linewidth=0, label=t) for _, t, a in _PARTS]
-    axes[-1].legend(handles=keys, loc="lower right", ncols=3, frameon=False, fontsize=9)
+    axes[-1].legend(handles=keys, loc="lower right", frameon=False, fontsize=9)
     spec = every[0].spec
     figure.supxlabel(
         f"{describe(every)}, a bucket of {BUCKET_BYTES_PER_SECOND / 1e6:.0f} MB/s. The "
@@ -111,7 +111,8 @@ def _stacks(ax: Axes, rows: list[Row], longest: float) -> None:
     for at, row in enumerate(rows):
         ours, left = row.name in OURS, 0.0
         for figure, _, opacity in _PARTS:
-            width = max(row[figure], 0)  # Noise can make a small cost negative.
+            # Noise can make the last part negative. The bar still ends at the sum.
+            width = max(min(row[figure], row["wasted"] - left), 0)
             color = _OURS if ours else _PEER
             ax.barh(at, width, 0.68, left=left, color=color, alpha=opacity)
             left += width
@@ -120,7 +121,7 @@ def _stacks(ax: Axes, rows: list[Row], longest: float) -> None:
             text += f"  ({row['wasted_to_best']:.2f}x the bucket's best)"
         x = left + longest * 0.01
         ax.text(x, at, text, va="center", size=9, color=_INK, weight=weight)
-    ax.set_xlim(0, longest * 1.15)
+    ax.set_xlim(0, longest * 1.3)
 
 
 def _bars(ax: Axes, rows: list[Row], title: str, figure: str, scale: float) -> None:

@@ -49,6 +49,7 @@ _FAILURES: list[Column] = [
     ("Start-up, s", "start_up", 1),
     ("% of the bucket's best, with start-up", "with_start_up_to_best", 100),
     ("Resumes from the tier", "local_resumes", 1),
+    ("Steps kept", "steps_kept", 1),
     ("Step, s", "usual_step", 1),
 ]
 _COLUMNS: dict[str, list[Column]] = {

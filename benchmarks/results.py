@@ -103,7 +103,8 @@ def _estimates(row: Row) -> dict[str, Estimate]:
         found["lost"] = ratio(samples["wasted"], lived)
         for figure in _FOR_EACH_KILL:
             found[figure] = Estimate(fmean(samples[figure]), 0)
-        found["local_resumes"] = Estimate(sum(samples["local_resumes"]), 0)
+        for figure in "local_resumes", "steps_kept":
+            found[figure] = Estimate(sum(samples[figure]), 0)
     if "step" in samples:
         tokens = spec.ranks * spec.batch[0] * spec.batch[1]
         found["tokens"] = Estimate(tokens / fmean(samples["step"]), 0)
