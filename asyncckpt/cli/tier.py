@@ -68,6 +68,9 @@ def gc_tier(
             else:
                 save["state"], kept = "kept", kept + save["nbytes"]
     _show(nodes, saves, as_json)
+    for node in nodes if delete and job_ended else ():
+        if not node.folders():
+            node.delete()
     if as_json:
         return
     say_freed(sizes, delete=delete)
@@ -108,8 +111,11 @@ def _show(
     for node, of_node in zip(nodes, saves, strict=True):
         if node is not nodes[0]:
             say()
+        run, durable = node.run_path(), node.last_durable().partition("-")[0]
         size = size_text(sum(save["nbytes"] for save in of_node))
-        say(f"{node.location}: {size} of the local tier of {node.run_path()}")
+        say(f"{node.location}: {size} of the local tier of {run}")
+        if durable:
+            say(f"That run had step {durable} when this node last saw it.")
         if of_node:
             print_table(_COLUMNS, [_row(save) for save in of_node])
 

@@ -90,7 +90,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     unequal: list[str] = []  # replicated weights whose copies were found to differ
     homes: list[int] = []  # if a component is staged, a rank for each set of tensors
     # In the local tier: the identities of the saves to the run that it descends from.
-    follows: list[str] | UnsetType = UNSET
+    follows: (
+        list[Annotated[str, Meta(pattern=r"^[0-9]{1,19}-[0-9a-f]{16}\Z")]] | UnsetType
+    ) = UNSET
 
     @property
     def world_size(self) -> int:

@@ -211,6 +211,11 @@ class Handle(AsyncCheckpointer):
         """Which save ``maybe_save`` would make. The caller must make it."""
         return self._run.due(step, self._options)
 
+    @property
+    def lacks_resumed_step(self) -> bool:
+        """Whether it resumed past a save that the run lacks, and has made none."""
+        return bool((local := self._run.local) and local.tier.undrained)
+
     def save_locally(self, step: int, *, metadata: Mapping[str, Any]) -> None:
         self._before_waiting()
         self._run.save(self._source, self._options, step, metadata, is_local_only=True)

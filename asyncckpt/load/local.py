@@ -19,7 +19,7 @@ from asyncckpt.log import logger
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Commit, Folder, newest_first
 from asyncckpt.tier.choice import Candidate, Choice, Inventory, choose, parsed
-from asyncckpt.tier.exchange import FAULTS, Exchange
+from asyncckpt.tier.exchange import TIER_ERRORS, Exchange
 from asyncckpt.tier.placement import Placement
 from asyncckpt.tier.state import Tier
 
@@ -34,7 +34,7 @@ class _Report(Struct, frozen=True, array_like=True):
     nbytes: int  # that a save of this rank will take
     fault: str
     inventory: Inventory | None = None  # from a node's first rank, as is the next
-    room: int | None = None
+    capacity: int | None = None
 
 
 @dataclass
@@ -80,10 +80,9 @@ class LocalLoad:
             if parsed(f).step > step
         ]
         if self.served and self.served.undrained:
-            steps = (identity.partition("-")[0] for identity in self.served.undrained)
             notes.append(
-                f"The save of step {format_truncated(steps)} never reached the run. "
-                "The next local save goes there too."
+                f"The save of step {format_truncated(self.served.undrained)} never "
+                "reached the run. The next local save goes there too."
             )
         return notes
 
@@ -99,9 +98,8 @@ class LocalLoad:
         tier, served, newest = self.tier, self.served, self.newest
         if newest and (served or saved_as == newest.saved_as.folder):
             tier.start_over(newest.saved_as)
-            tier.needs_durable = (
-                bool(served and served.undrained) or newest.time is None
-            )
+            tier.undrained = served.undrained if served else []
+            tier.needs_durable = bool(tier.undrained) or newest.time is None
         tier.loaded = served.folder if served else None
         tier.passed_over = [*self.failures, *self.choice.unreadable]
 
@@ -120,7 +118,7 @@ def survey_tier(
             folder = tier.folder
             held = [folder.look(each)[0] for each in folder.folders()]
             inventory = Inventory(held, folder.last_durable())
-            report = _Report(nbytes or 0, "", inventory, sum(folder.room()))
+            report = _Report(nbytes or 0, "", inventory, sum(folder.free_and_used()))
     reports = rendezvous.gather(
         report or _Report(nbytes or 0, tier.disk.first), _Report
     )
@@ -132,19 +130,23 @@ def survey_tier(
             newest = _newest_in(run)
         leaders = (reports[node.ranks[0]] for node in placement.nodes)
         inventories = [leader.inventory or Inventory() for leader in leaders]
-        found = (
-            newest,
-            choose(inventories, newest.saved_as.identity if newest else None),
-        )
-        tier.take_over(found[1].highest)
-        _tell(tier, reports, *found, is_whole=nbytes is not None)
-    newest, choice = rendezvous.decide(found, tuple[RunsNewest | None, Choice])
+        choice = choose(inventories, newest.saved_as.identity if newest else None)
+        tier.take_over(choice.highest)
+        _tell(tier, reports, newest, choice, is_whole=nbytes is not None)
+        found = newest, choice, any(each.fault for each in reports)
+    schema = tuple[RunsNewest | None, Choice, bool]
+    newest, choice, has_faults = rendezvous.decide(found, schema)
+    if has_faults:
+        # Such a rank counts as a node of its own, so a save must look again.
+        tier.placement = None
 
-    if placement.is_leader and not tier.disk.first:
-        with rendezvous.heartbeat(), suppress(*FAULTS):  # The next landing warns.
+    if newest is None:
+        # A disk that is not mounted looks the same, so only a save deletes them.
+        tier.passed_over = choice.stale
+    elif placement.is_leader and not tier.disk.first:
+        with rendezvous.heartbeat(), suppress(*TIER_ERRORS):  # The next landing warns.
             tier.folder.remove(choice.stale)
-            if newest:
-                tier.folder.note_durable(newest.saved_as.identity)
+            tier.folder.note_durable(newest.saved_as.identity)
     return LocalLoad(tier, run, placement, newest, choice)
 
 
@@ -166,16 +168,16 @@ def _tell(
     is_whole: bool,
 ) -> None:
     if is_whole:
-        tier.state_space([r.nbytes for r in reports], [r.room for r in reports])
+        tier.state_space([r.nbytes for r in reports], [r.capacity for r in reports])
     if faults := [(rank, r.fault) for rank, r in enumerate(reports) if r.fault]:
         logger.warning("Rank %d loads without its local folder: %s", *faults[0])
     last = newest.saved_as.step if newest else -1
     if later := [each.step for each in map(parsed, choice.stale) if each.step > last]:
         logger.warning(
             "Step %d in the local tier does not descend from the run's newest "
-            "checkpoint, so it is deleted. %s",
+            "checkpoint, so it is not resumed. %s",
             max(later),
             f"The run was rolled back or carried on elsewhere, and is at step {last}."
             if newest
-            else "The run was deleted, or its first save never committed.",
+            else "The run was deleted or is not mounted, or it never had a commit.",
         )

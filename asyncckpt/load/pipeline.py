@@ -189,7 +189,7 @@ def load(context: LoadContext) -> Loaded | None:
 def _load_locally(
     context: LoadContext, tier: Tier, job: Job, rendezvous: Rendezvous
 ) -> Loaded | None:
-    """Try the local checkpoints that the run stands behind, newest first."""
+    """Try the local checkpoints that descend from the run's newest, latest first."""
     step, nbytes = context.request.step, None
     if not context.request.only:
         nbytes = expected_bytes(job)

@@ -99,10 +99,17 @@ class Run:
     @entry_point
     def due(self, step: int, options: Options) -> Due:
         """Call it once at each update boundary. All ranks get the same answer."""
-        local = self.local_saves(options)
-        is_local = local and local.schedule.is_due(step, options.for_local_saves)
+        local, is_local, error = self.local_saves(options), False, None
+        try:
+            is_local = bool(
+                local and local.schedule.is_due(step, options.for_local_saves)
+            )
+        except CheckpointError as cause:  # Both schedules must count every boundary.
+            error = cause
         if self.schedule.is_due(step, options):
             return Due.DURABLE
+        if error:
+            raise error
         if local and is_local:
             return Due.DURABLE if local.needs_durable() else Due.LOCAL
         return Due.NONE
@@ -139,7 +146,7 @@ class Run:
         if local:
             context.tier, context.other_saves = local.tier, local.saves
         elif self.local:  # No local checkpoint would name this save, so none counts.
-            self.local.needs_durable()
+            self.local.await_landings()
             self.local.tier.start_over()
         if local and is_local_only:
             context.saves, context.other_saves = local.saves, self.saves
@@ -153,9 +160,12 @@ class Run:
             ):
                 if is_for_signal:
                     context.options = replace(options.save, is_last=True)
+                    if local:
+                        local.tier.hurry()
                 task = saving.start(context, step, metadata)
                 if local:
                     local.schedule.note(task.step)
+                    local.tier.undrained = []  # The first save after those is durable.
                 if not is_local_only:
                     self.schedule.note(task.step)
         finally:
@@ -316,6 +326,7 @@ class Run:
         for each in self.all_saves:
             each.join("close()", hurried=hurried)
         if local := self.local:
+            local.report_end()
             local.schedule.stop()
             local.saves.remove_fence()
             local.saves.latest = None
@@ -340,6 +351,8 @@ class Run:
         hurried |= any(saves.last_failed for saves in self.all_saves)
         for saves in self.all_saves:
             saves.join("The exit", hurried=hurried)
+        if self.local:
+            self.local.report_end()
         self.saves.outage.health.stop()
         failures = self._unreported_failures()
         for failure in failures:

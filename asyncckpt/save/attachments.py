@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Protocol
@@ -22,18 +22,30 @@ from asyncckpt.threads import in_parallel
 def store_attachments(
     storage: SaveStorage, rank: int, scratch: str
 ) -> list[Attachment]:
+    def contents(path: str) -> AbstractContextManager[memoryview]:
+        return nullcontext(_mapped(Path(scratch, path)))
+
+    return store_files(storage, rank, sorted(_paths(Path(scratch), "")), contents)
+
+
+def store_files(
+    storage: SaveStorage,
+    rank: int,
+    paths: list[str],
+    contents: Callable[[str], AbstractContextManager[memoryview]],
+) -> list[Attachment]:
     folder = storage.attempt.folder
 
     def store(path: str) -> Attachment:
-        data = _mapped(Path(scratch, path))
-        digests = hashes.block_digests(data, hashes.BLOCK_BYTES)
-        name = storage.write(
-            lambda retry: f"{folder}/{attachment_name(rank, path, retry)}", data
-        )
+        with contents(path) as data:
+            digests = hashes.block_digests(data, hashes.BLOCK_BYTES)
+            name = storage.write(
+                lambda retry: f"{folder}/{attachment_name(rank, path, retry)}", data
+            )
         storage.sync_folder(name.rpartition("/")[0])
         return Attachment(name.removeprefix(f"{folder}/"), len(data), digests)
 
-    files = in_parallel(store, sorted(_paths(Path(scratch), "")), storage.concurrency)
+    files = in_parallel(store, paths, storage.concurrency)
     storage.confirm({f"{folder}/{file.name}": file.size for file in files})
     return files
 

@@ -20,13 +20,14 @@ class FilesToWrite:
         self._plan, self._dropped = plan, dropped
         self.shards = {n: shard for n, (shard, _) in enumerate(plan.files)}  # by number
         self.pieces = plan.pieces
+        self._moved: set[int] = set()
         if dropped:
             self._drop()
         self.tensor_bytes = sum(s.size - len(s.header) for s in self.shards.values())
 
     @contextmanager
     def contents(self, number: int, data: memoryview) -> Iterator[memoryview]:
-        """Yield a staged file's bytes. To close its gaps, this moves them."""
+        """Yield a staged file's bytes. To close its gaps, this moves them, once."""
         (planned, _), shard = self._plan.files[number], self.shards[number]
         if shard is planned:
             yield data
@@ -34,9 +35,10 @@ class FilesToWrite:
         array = np.frombuffer(data, np.uint8)
         kept = (at for t, _, at in planned.parts if t.name not in self._dropped)
         for source, (tensor, region, at) in zip(kept, shard.parts, strict=True):
-            if source != at:
+            if source != at and number not in self._moved:
                 nbytes = region.numel * ITEMSIZE[tensor.dtype]
                 array[at : at + nbytes] = array[source : source + nbytes]
+        self._moved.add(number)
         try:
             data[: len(shard.header)] = shard.header
             yield data[: shard.size]

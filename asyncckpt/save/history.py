@@ -28,7 +28,10 @@ class _LastCommit:
 
 @dataclass
 class History:
-    """A process's memory of one run. Only one save or load uses it at a time."""
+    """A process's memory of one run. Only one save or load uses it at a time.
+
+    But a local save beside a drain uses ``per_rank_names``, and what is cached by plan.
+    """
 
     lineage: str | None = None  # None until the first save, or a full load from the run
     seen: KnownFolders | None = None  # on rank 0, from its first load or save on

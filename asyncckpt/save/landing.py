@@ -10,9 +10,10 @@ from __future__ import annotations
 import secrets
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
@@ -20,7 +21,7 @@ from msgspec import Struct, structs
 from asyncckpt import metrics
 from asyncckpt.distributed import Rendezvous
 from asyncckpt.errors import StorageError
-from asyncckpt.format.manifest import ShardFile, encode_manifest
+from asyncckpt.format.manifest import Attachment, ShardFile, encode_manifest
 from asyncckpt.format.names import MANIFEST, Attempt
 from asyncckpt.log import logger, size_text
 from asyncckpt.save import commit, replicas
@@ -29,7 +30,7 @@ from asyncckpt.save.joining import agree_on_share
 from asyncckpt.save.reuse import PreviousShards
 from asyncckpt.save.write import Ack, ShardWriter, Share
 from asyncckpt.storage.for_save import SaveStorage
-from asyncckpt.tier.exchange import FAULTS, Exchange
+from asyncckpt.tier.exchange import TIER_ERRORS, Exchange
 from asyncckpt.tier.placement import Placement
 from asyncckpt.tier.state import Descent, Tier
 
@@ -43,6 +44,7 @@ class _Report(Struct, frozen=True, array_like=True):
     """What a rank knows before a landing. The last three are a node's first rank's."""
 
     nbytes: int | None  # None if it took no snapshot
+    has_window: bool
     fault: str
     free: int = 0
     used: int = 0
@@ -51,9 +53,11 @@ class _Report(Struct, frozen=True, array_like=True):
 
 class _Plan(Struct, frozen=True):
     attempt: Attempt
-    lands: bool
-    fault: str
     needs_durable: bool
+    lands: bool = False
+    fault: str = ""
+    # The job ends with this save, so it is uploaded from its buffer, with no replicas.
+    is_last: bool = False
 
 
 class _Written(Struct, frozen=True):
@@ -72,13 +76,13 @@ class _Stopped(Exception):
 class LandingStorage(SaveStorage):
     """The node's folder, as one save writes to it. A write that fails raises nothing.
 
-    With ``keeps``, a shard that it could not take is held in memory for the drain.
+    With ``keeps``, a shard that it could not take is copied to memory for the drain.
     """
 
     def __init__(self, tier: Tier, attempt: Attempt, *, keeps: bool) -> None:
         super().__init__(tier.folder.storage, attempt, [])
         self.faults, self.keeps = tier.disk, keeps
-        self.held: dict[str, memoryview] = {}
+        self.unwritten: dict[str, memoryview] = {}
 
     def write(self, name_for: str | Callable[[int], str], data: memoryview) -> str:
         with self.faults.catching():
@@ -86,7 +90,7 @@ class LandingStorage(SaveStorage):
                 return super().write(name_for, data)
         name = name_for if isinstance(name_for, str) else name_for(0)
         if self.keeps:
-            self.held[name] = memoryview(bytes(data))
+            self.unwritten[name] = memoryview(bytes(data))
         return name
 
     def sync_folder(self, folder: str) -> None:
@@ -109,8 +113,11 @@ class Landed:
     attempt: Attempt
     share: Share | None = None  # None if no file was taken from the stager
     files: dict[int, ShardFile] = field(default_factory=dict)  # those that were
-    held: dict[str, memoryview] = field(default_factory=dict)
-    is_committed: bool = False
+    unwritten: dict[str, memoryview] = field(default_factory=dict)  # of those
+    attachments: list[Attachment] | None = None
+    has_manifest: bool = False
+    # Whether the drain reads from the tier alone. It is equal on all ranks.
+    is_in_tier: bool = False
 
 
 def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
@@ -129,20 +136,21 @@ def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
         return landed
     assert staged
 
-    # 2. Each rank writes its own files, and frees its buffer.
+    # 2. Each rank writes its own files.
     share = landed.share = agree_on_share(rendezvous, history, staged)
-    storage = LandingStorage(tier, plan.attempt, keeps=not context.is_local_only)
+    keeps = not (context.is_local_only or share.has_all_files)
+    storage = LandingStorage(tier, plan.attempt, keeps=keeps)
     if placement.is_leader and not context.is_local_only:
         cleanup.callback(_drop_if_outdated, landed)  # once it is unlocked
     cleanup.enter_context(storage)
-    cleanup.callback(_discard_unless_committed, landed, storage)
+    cleanup.callback(_discard_without_manifest, landed, storage)
     status.stage = "writing its files to the local tier"
     writer = ShardWriter(storage, task.rank, PreviousShards())
-    landed.files, landed.held = writer.files, storage.held
+    landed.files, landed.unwritten = writer.files, storage.unwritten
     ack = _write(task, rendezvous, share, writer, storage, placement)
+    landed.attachments = ack.attachments if ack else None
 
-    # A save for a signal has little time, and the run will be its replica.
-    count = 0 if context.options.is_last else placement.replicas
+    count = 0 if plan.is_last else placement.replicas
     with tier.exchange(rendezvous, placement) as exchange:
         # 3. Rank 0 checks every rank's acknowledgement, and makes the manifest.
         if ack and count:
@@ -154,7 +162,7 @@ def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
             )
             return landed
         history.per_rank_names |= frozenset(written.unequal)
-        status.slowest_stall, landed.is_committed = written.stall, True
+        status.slowest_stall, landed.has_manifest = written.stall, True
 
         # 4. Each node writes the manifest, and fetches the files that it backs up.
         status.stage = "copying its files to other nodes"
@@ -166,16 +174,21 @@ def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
             with tier.links.catching():
                 if count and not tier.links.first:
                     replicas.fetch(exchange, tier, placement, plan.attempt.folder)
-        own = tier.disk.first or (tier.links.first if count else "")
-        fault = rendezvous.gather_and_decide(own, _first_fault)
-        seconds = time.monotonic() - task.started
+        disk, links = rendezvous.gather_and_decide(
+            (tier.disk.first, tier.links.first if count else ""),
+            lambda by_rank: [*map(_first_fault, zip(*by_rank, strict=True))],
+        )
+        fault, seconds = disk or links, time.monotonic() - task.started
 
-    # 5. Only once it is complete does each node drop the one before.
+    # 5. Free the buffer. Only a complete checkpoint lets each node drop the one before.
+    landed.is_in_tier = not (disk or plan.is_last)
+    if landed.is_in_tier:
+        share.release()
     _report(rendezvous, tier, fault, f"Step {task.step} lacks a copy in the local tier")
     if not fault and count == placement.replicas and written.is_finite:
         tier.loaded = None
         if placement.is_leader:
-            with suppress(*FAULTS):  # The next landing prunes again, and reports.
+            with suppress(*TIER_ERRORS):  # The next landing prunes again, and reports.
                 tier.folder.note_complete(plan.attempt.folder)
                 tier.folder.prune()
     tier.metrics = metrics.of_landing(
@@ -190,12 +203,12 @@ def land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Landed:
 def _drop_if_outdated(landed: Landed) -> None:
     """Later local saves had to leave this one alone while it drained."""
     if not landed.tier.folder.storage.abandoned:
-        with suppress(*FAULTS):
+        with suppress(*TIER_ERRORS):
             landed.tier.folder.prune(only=landed.attempt.folder)
 
 
-def _discard_unless_committed(landed: Landed, storage: LandingStorage) -> None:
-    if not landed.is_committed:
+def _discard_without_manifest(landed: Landed, storage: LandingStorage) -> None:
+    if not landed.has_manifest:
         storage.discard_written()
 
 
@@ -221,10 +234,13 @@ def _agree(
 
 
 def _look(task: SaveTask, tier: Tier, placement: Placement) -> _Report:
-    nbytes = task.staged.plan.file_bytes if task.staged else None
+    plan = task.staged.plan if task.staged else None
+    report = partial(
+        _Report, plan.file_bytes if plan else None, bool(plan and plan.slot_bytes)
+    )
     if tier.is_distrusted and not task.context.is_local_only:
         tier.is_distrusted = False
-        return _Report(nbytes, "it has lost files of the save before.")
+        return report("it has lost files of the save before.")
     with tier.disk.catching():
         if placement.is_leader and not tier.disk.first:
             folder = tier.folder
@@ -233,8 +249,8 @@ def _look(task: SaveTask, tier: Tier, placement: Placement) -> _Report:
             tier.passed_over = []
             folder.prune(spared=tier.loaded)
             highest = max((each.serial for each in folder.folders()), default=0)
-            return _Report(nbytes, "", *folder.room(), highest)
-    return _Report(nbytes, tier.disk.first)
+            return report("", *folder.free_and_used(), highest)
+    return report(tier.disk.first)
 
 
 def _plan(
@@ -262,13 +278,14 @@ def _plan(
 
     sizes = [report.nbytes for report in reports if report.nbytes is not None]
     if len(sizes) < len(reports):  # That rank's buffer is still bound for the run.
-        return _Plan(attempt, False, "", needs_durable)
+        return _Plan(attempt, needs_durable)
     tier.state_space(sizes, [None if r.fault else r.free + r.used for r in reports])
     fault = _first_fault([report.fault for report in reports])
     if highest >= attempt.serial:
         fault = fault or "a later job of this run is using the same folder."
     fault = fault or _lack_of_space(placement, sizes, reports)
-    return _Plan(attempt, not fault, fault, needs_durable)
+    is_last = context.options.is_last and not any(r.has_window for r in reports)
+    return _Plan(attempt, needs_durable, not fault, fault, is_last)
 
 
 def _lack_of_space(
@@ -278,8 +295,8 @@ def _lack_of_space(
         if need > (free := reports[node.ranks[0]].free):
             return (
                 f"it takes {size_text(need)} on the node of rank {node.ranks[0]}, "
-                f"which has {size_text(free)} free. Give it a larger folder or more "
-                "memory, or free what other runs have left there with `asyncckpt gc`."
+                f"which has {size_text(free)} free beside what it must keep. Give it a "
+                "larger folder or more memory. `asyncckpt ls` shows what is there."
             )
     return ""
 
@@ -301,7 +318,8 @@ def _write(
         share.write_shards(writer, after_each=storage.stop_at_fault)
         storage.keeps = False
         ack = share.finish(writer)
-    # After a fault a window still holds training up, so no callback would ever return.
+    # After a fault, training may still be inside `save`, waiting for its window. The
+    # callbacks run after that, so their files must not be waited for.
     late = task.context.options.late_files
     if late and not rendezvous.gather_and_decide(faults.first, _first_fault):
         assert ack
@@ -349,7 +367,7 @@ def _compressed(manifest: bytes) -> bytes:
     return data
 
 
-def _first_fault(by_rank: list[str]) -> str:
+def _first_fault(by_rank: Sequence[str]) -> str:
     for rank, fault in enumerate(by_rank):
         if fault:
             return f"on rank {rank}, {fault}" if len(by_rank) > 1 else fault
@@ -361,5 +379,5 @@ def _report(rendezvous: Rendezvous, tier: Tier, fault: str, what: str) -> None:
         tier.placement = None  # A folder may have been swapped, so look again.
         if rendezvous.rank == 0:
             tier.warn(
-                f"{what}: {fault.rstrip('.')}. Saves to the run are not affected."
+                f"{what}: {fault.rstrip('.')}. Training and saves to the run go on."
             )

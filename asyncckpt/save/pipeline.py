@@ -120,9 +120,8 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
     saves.remove_fence()
     saves.outage.begin_save(options.max_outage, context.storage.timeout)
     task.earlier_failures = saves.recheck_failures()
-    if (
-        other and other.holds_up_tier
-    ):  # Training must not wait for the run to take that.
+    if other and other.holds_up_tier:
+        # That save needs the buffer until the run has its files, which may take long.
         task.is_left_out = task.is_handed_over = True
         return
 
@@ -233,7 +232,7 @@ def _land(task: SaveTask, rendezvous: Rendezvous, cleanup: ExitStack) -> Drain |
         raise
     if task.context.is_local_only:
         cleanup.close()
-    task.end_landing(has_landed=landed.is_committed)
+    task.end_landing(has_landed=landed.is_in_tier)
     if task.context.is_local_only:
         return None
     with rendezvous.heartbeat():
@@ -327,7 +326,11 @@ def write_and_commit(
                 ack = write_share(share, storage, history, drain)
             if late := options.late_files:
                 status.stage = "storing the files of callbacks"
-                ack.attachments = store_late_files(late, rendezvous, storage)
+                if drain and drain.landed.is_in_tier:
+                    with rendezvous.heartbeat():
+                        ack.attachments = drain.upload_attachments(storage)
+                else:
+                    ack.attachments = store_late_files(late, rendezvous, storage)
         except BaseException as error:
             rendezvous.fail(error)  # first, since the clean-up may be slow
             storage.discard_written()
@@ -359,6 +362,7 @@ def write_share(
 ) -> Ack:
     writer = ShardWriter(storage, share.rank, history.earlier)
     share.write_shards(writer)  # first, since training may be waiting for these
+    share.release(in_use=storage.abandoned)
     if drain:
         drain.upload(writer)
     return share.finish(writer)

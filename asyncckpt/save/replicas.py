@@ -50,8 +50,6 @@ def _fetch_rank(
     shards = sorted(shards_in(index), key=lambda file: -file.size)
     fitting = tier.files_at_once(shards[0].size) if shards else 1
     in_parallel(copy, shards, min(fitting, _MOST_AT_ONCE))
-    for (
-        attachment
-    ) in offered.attachments:  # It has any size, so its buffer is not kept.
-        copy(attachment, Scratch())
+    for attachment in offered.attachments:
+        copy(attachment, Scratch())  # It may be of any size, so its buffer is not kept.
     storage.write(f"{folder}/{offered.index.name}", memoryview(index))

@@ -161,7 +161,8 @@ class SaveTask:
     def _awaiting_copies(
         self, call: str, *, is_stall: bool = False
     ) -> AbstractContextManager[None]:
-        if self.outcome.known.is_set():
+        # A save that drains is long over its copies, and holds nobody up.
+        if self.outcome.known.is_set() or self._has_landed:
             return nullcontext()
         return self.status.awaited(call, patience=self._patience, is_stall=is_stall)
 

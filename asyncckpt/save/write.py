@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -134,7 +134,7 @@ class ShardWriter:
 
 
 class Share:
-    """One rank's files. Each shard is taken from the stager once, by any writer.
+    """One rank's files, for the local tier, the run, or one after the other.
 
     ``replicas`` are rank 0's, and only rank 0 has the ``union``.
     """
@@ -151,42 +151,55 @@ class Share:
         self.staged, self.listing, self.union = staged, listing, union
         self._rendezvous, self._history, self._replicas = rendezvous, history, replicas
         self.rank = rendezvous.rank
-        self._taken: set[int] = set()
-        self._is_released = False
+        self._is_whole = not staged.plan.slot_bytes
+        # The files that were taken. Those of a whole share stay where they are.
+        self._taken: dict[int, memoryview | None] = {}
         self._non_finite: list[str] = []
         self._ends: dict[int, bytes] = {}
+
+    @property
+    def has_all_files(self) -> bool:
+        """Whether another writer can be given every shard again."""
+        return self._is_whole and self.staged.stager.buffer is not None
 
     def write_shards(
         self, writer: ShardWriter, after_each: Callable[[], object] = lambda: None
     ) -> None:
-        """Write those that are still in the stager, and free its buffer.
+        """Write the shards that are in memory, or still to be staged.
 
-        If ``after_each`` raises, the rest stay there for another call.
+        If ``after_each`` raises, the rest stay in the stager for another call.
         """
         stager, found = self.staged.stager, self._found
 
         def write_shard(number: int) -> None:
-            self._taken.add(number)
-            with stager.file(number) as whole:
+            taken = self._taken.get(number)
+            with nullcontext(taken) if taken else stager.file(number) as whole:
                 self._rendezvous.check()  # stop early if another rank has failed
-                if self.rank == 0:
-                    self._ends[number] = found.weights.ends_in(number, whole)
-                if number not in found.to_write.shards:
-                    return
-                if not self._non_finite and (
-                    name := found.weights.non_finite_in(number, whole)
-                ):
-                    self._non_finite.append(name)
-                with found.to_write.contents(number, whole) as data:
-                    writer.write(number, data, before_hashing=stager.yield_to_call)
+                if not taken:
+                    self._taken[number] = whole if self._is_whole else None
+                    self._look_at(number, whole)
+                if number in found.to_write.shards:
+                    with found.to_write.contents(number, whole) as data:
+                        writer.write(number, data, before_hashing=stager.yield_to_call)
             after_each()
 
-        if not self._is_released:
-            left = [number for number in stager.order if number not in self._taken]
+        if stager.buffer is not None:
+            left = [n for n in stager.order if self._is_whole or n not in self._taken]
             in_parallel(write_shard, left, writer.storage.concurrency)
             stager.check()
-            stager.release(in_use=writer.storage.abandoned)
-            self._is_released = True
+
+    def release(self, *, in_use: bool = False) -> None:
+        """Free the buffer. With ``in_use``, a write that was given up may read it."""
+        self._taken = {}
+        self.staged.stager.release(in_use=in_use)
+
+    def _look_at(self, number: int, whole: memoryview) -> None:
+        weights = self._found.weights
+        if self.rank == 0:
+            self._ends[number] = weights.ends_in(number, whole)
+        is_judged = number in self._found.to_write.shards and not self._non_finite
+        if is_judged and (name := weights.non_finite_in(number, whole)):
+            self._non_finite.append(name)
 
     def finish(self, writer: ShardWriter) -> Ack:
         """Once ``writer`` has every shard, write the index and the files of hooks."""

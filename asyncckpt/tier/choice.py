@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from asyncckpt.format.names import Attempt
-from asyncckpt.tier.folder import Held
+from asyncckpt.tier.folder import NodeCopy
 
 
 class Inventory(Struct, frozen=True):
     """What one node's folder holds."""
 
-    held: list[Held] = []
+    held: list[NodeCopy] = []
     last_durable: str = ""  # the latest save that it saw committed to the run
 
 
@@ -29,7 +29,7 @@ class Candidate(Struct, frozen=True):
     manifests: list[tuple[int, int]]  # the nodes that have a sound one, and its size
     holders: list[list[int]]  # for each saved rank, the nodes that have its files
     is_complete: bool
-    undrained: list[str]  # the saves before it that never reached the run
+    undrained: list[int]  # the steps of the saves up to it that never reached the run
 
     @property
     def attempt(self) -> Attempt:
@@ -45,7 +45,7 @@ class Choice(Struct, frozen=True):
 
 def choose(inventories: Sequence[Inventory], newest: str | None) -> Choice:
     """``newest`` is the identity of the run's newest checkpoint, if it has any."""
-    copies: dict[str, dict[int, Held]] = {}
+    copies: dict[str, dict[int, NodeCopy]] = {}
     for node, inventory in enumerate(inventories):
         for held in inventory.held:
             copies.setdefault(held.folder, {})[node] = held
@@ -73,8 +73,9 @@ def choose(inventories: Sequence[Inventory], newest: str | None) -> Choice:
                 holders[rank].append(node)
         manifests = [(node, held.manifest_bytes) for node, held in sound.items()]
         is_complete = any(held.is_complete for held in by_node.values())
+        steps = [int(identity.partition("-")[0]) for identity in later]
         choice.candidates.append(
-            Candidate(folder, manifests, holders, is_complete, later)
+            Candidate(folder, manifests, holders, is_complete, steps)
         )
     return choice
 

@@ -8,6 +8,7 @@ connection outlives the call, and none that has failed is used again.
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -37,17 +38,18 @@ from asyncckpt.threads import Flag, Task
 from asyncckpt.tier.placement import Placement
 
 # What the tier's disk, its memory and its peers can do wrong. None of it ends training.
-FAULTS = (StorageError, DamagedCheckpointError, HostMemoryError)
+TIER_ERRORS = (StorageError, DamagedCheckpointError, HostMemoryError)
 
-# Each part costs a few turns of the GIL, and the server holds one for each link.
+# Each part costs a few turns of the GIL, and the server holds one for each answer.
 PART_BYTES = 16 << 20
 _MESSAGE_BYTES = 8192
-_MOST_LINKS, _LINKS_TO_NODE = 8, 2
+_MOST_ANSWERS = 4
+# A second link keeps a node busy. In a large job its ranks have clients enough.
+_MOST_LINKS, _LINKS_TO_NODE, _LARGE_JOB_RANKS = 8, 2, 64
 _IDLE_SECONDS = 86400.0  # A link ends when its client closes it, or dies.
 _LEAVE_SECONDS = 5.0
-_Request = tuple[
-    bytes, int, int, int
-]  # a file, where to start, its bytes, and a part's
+# A file's name, where to start, how many bytes, and how many in each part.
+_Request = tuple[bytes, int, int, int]
 
 
 class NoCopy(DamagedCheckpointError):
@@ -106,7 +108,7 @@ class Exchange:
         self._unreachable: dict[int, str] = {}  # the reason, by node
         self._warned: set[tuple[int, str]] = set()
         self._posted: list[str] = []
-        self._is_over = Flag()
+        self._is_over, self._answering = Flag(), threading.Semaphore(_MOST_ANSWERS)
         self._tasks = [Task("asyncckpt-listen", self._listen)]
         self._if_interrupted = always(self._leave)
 
@@ -149,6 +151,9 @@ class Exchange:
         turn = self._peers.rank % max(len(nodes), 1)  # spreads the ranks over the nodes
         for node in sorted((*nodes[turn:], *nodes[:turn]), key=lambda n: n != own):
             try:
+                if node == own and self.storage.abandoned:
+                    reasons.append("this node's disk does not answer")
+                    continue
                 if node == own:
                     self.storage.read_into(name, start, out)
                 elif out:
@@ -156,9 +161,9 @@ class Exchange:
                 if is_sound(out):
                     return node == own
                 raise DamagedCheckpointError(f"{name} does not match its hash")
-            except FAULTS as error:
+            except TIER_ERRORS as error:
                 reasons.append(self._note_fault(node, name, error))
-                if self.storage.abandoned:  # That read may yet land on top of the next.
+                if node == own and self.storage.abandoned:  # That read may yet land.
                     break
         raise NoCopy("; ".join(reasons) or f"no node has {name}")
 
@@ -198,7 +203,8 @@ class Exchange:
     # The client's side.
 
     def _ask(self, node: int, name: str, start: int, out: memoryview) -> None:
-        turn = node * _LINKS_TO_NODE + next(self._turns) % _LINKS_TO_NODE
+        links = _LINKS_TO_NODE if self._peers.size < _LARGE_JOB_RANKS else 1
+        turn = node * links + next(self._turns) % links
         lane, server = self._lanes[turn % _MOST_LINKS], self._placement.server(node)
         with lane.lock:
             if node in self._unreachable:
@@ -249,9 +255,8 @@ class Exchange:
             self._peers.client.delete(key)
 
     def _serve(self, line: str) -> None:
-        with suppress(
-            CheckpointError
-        ):  # The client has closed the link, or reports it.
+        # The link ends when its client closes it. The client reports any other error.
+        with suppress(CheckpointError):
             link = self._link(int(line.split()[0]), line, self._raise_if_over)
             try:
                 while True:
@@ -265,13 +270,13 @@ class Exchange:
     ) -> None:
         """Send as many bytes as were asked for, then whether they are the file's."""
         failure = None
-        with self._scratch.lend(min(part, nbytes)) as memory:
+        with self._answering, self._scratch.lend(min(part, nbytes)) as memory:
             for at in range(0, nbytes, part):
                 data = memory[: nbytes - at]
                 try:
                     if not failure:
                         self.storage.read_into(name.decode(), start + at, data)
-                except FAULTS as error:
+                except TIER_ERRORS as error:
                     if self.storage.abandoned:
                         raise
                     failure = isinstance(error, NoSuchFile), str(error)[:1000]

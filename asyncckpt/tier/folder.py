@@ -38,7 +38,7 @@ _MARK = ".seen-"
 _MOST_TEXT_BYTES = 1 << 16
 
 
-class Held(Struct, frozen=True):
+class NodeCopy(Struct, frozen=True):
     """What one node has of one local checkpoint."""
 
     folder: str
@@ -115,14 +115,14 @@ class NodeFolder:
         """The folders of its saves, oldest first."""
         return attempts_among(self.storage.list())
 
-    def look(self, folder: Folder) -> tuple[Held, Manifest | None]:
+    def look(self, folder: Folder) -> tuple[NodeCopy, Manifest | None]:
         entries = [] if folder.is_link else self.storage.list(folder.name)
         sizes = {entry.name: entry.size for entry in entries}
         commit = read_commit(self.storage, folder)
         found = commit and commit.found
         is_sound = isinstance(found, Manifest) and found.folder == folder.name
         manifest = commit.manifest if commit and is_sound else None
-        held = Held(
+        held = NodeCopy(
             folder.name,
             sorted({rank for name in sizes if (rank := writer_of(name)) is not None}),
             sum(sizes.values()),
@@ -142,6 +142,10 @@ class NodeFolder:
             if not self.is_in_use(name):
                 remove_checkpoint(self.storage, name)
 
+    def delete(self) -> None:
+        assert self.location.parent
+        self.storage.at(self.location.parent).remove_folder(self.location.name)
+
     def prune(self, spared: str | None = None, only: str | None = None) -> None:
         """Keep the newest, the newest that is complete, and those in use.
 
@@ -155,7 +159,7 @@ class NodeFolder:
             [f.name for f in folders if f.name not in kept and only in (None, f.name)]
         )
 
-    def room(self) -> tuple[int, int]:
+    def free_and_used(self) -> tuple[int, int]:
         """The bytes that may still be written, and those that its saves take now."""
         status = self._call("measure", lambda: os.statvfs(self.location.path))
         free = status.f_bavail * status.f_frsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import secrets
 import socket
@@ -18,20 +19,20 @@ from asyncckpt.log import Pace, logger, size_text
 from asyncckpt.metrics import Metrics
 from asyncckpt.staging import host_memory
 from asyncckpt.storage import Location
-from asyncckpt.tier.exchange import FAULTS, Exchange, Scratch
+from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, Scratch
 from asyncckpt.tier.folder import NodeFolder, location_for
 from asyncckpt.tier.placement import Node, Placement, nodes_of
 
-# The newest complete one, the one being written, and one that is on its way to the run.
-CHECKPOINTS_HELD = 3
+# On a node: the newest complete one, the one being written, and one that is draining.
+MOST_CHECKPOINTS = 3
 # The run can stand in for the tier, so a node that is silent is not waited for long.
-_LONGEST_TIMEOUT = 30.0
+_LONGEST_TIMEOUT, _TIMEOUT_AFTER_SIGNAL = 30.0, 5.0
 _WARNING_GAP_SECONDS = 60.0
 _REST_FACTOR, _SLOW_SECONDS = 10, 1.0
 
 
 @dataclass
-class Faults:
+class FirstFault:
     """Catches the tier's faults, and keeps the first one's text."""
 
     first: str = ""
@@ -47,7 +48,7 @@ class Faults:
         started = time.monotonic()
         try:
             yield
-        except FAULTS as error:
+        except TIER_ERRORS as error:
             self.first, now = self.first or str(error), time.monotonic()
             if now - started > _SLOW_SECONDS:
                 self.rest_until = now + _REST_FACTOR * (now - started)
@@ -88,20 +89,23 @@ class Tier:
         self.folder = NodeFolder(
             location_for(path, run), min(timeout, _LONGEST_TIMEOUT)
         )
+        self._timeout = self.folder.storage.timeout
         self.placement: Placement | None = None
         self._ranks: tuple[int, ...] = ()
+        self.rank = 0  # this one, among those
         self.descent = Descent()
         self.serial = 0  # of the latest local save, on rank 0
         # Whether the next save must go to the run. It changes on all ranks at one call.
         self.needs_durable = True
+        self.undrained: list[int] = []  # steps that never reached the run, until a save
         self.loaded: str | None = None  # kept until a later one is complete
-        self.passed_over: list[str] = []  # newer than that one, and not whole
+        self.passed_over: list[str] = []  # for the first save to delete
         self.is_distrusted = False  # if it has lost files that were bound for the run
-        self.disk, self.links = Faults(), Faults()
+        self.disk, self.links = FirstFault(), FirstFault()
         self.for_replicas, self.for_serving = Scratch(), Scratch()
         self.metrics: Metrics = {}  # of the latest local checkpoint
         self._has_stated_space = False
-        self._pace: Pace | None = None  # while it has faults
+        self._pace, self._has_warned = Pace(-math.inf, _WARNING_GAP_SECONDS), False
 
     def placement_for(self, rendezvous: Rendezvous) -> Placement | None:
         """Return what `find_nodes` found, unless that was for other ranks."""
@@ -126,9 +130,9 @@ class Tier:
         reports = rendezvous.gather((min(seen, default=rank), _host()), tuple[int, str])
         nodes = rendezvous.decide(nodes_of(reports), list[Node])
         placement = self.placement = Placement(nodes, rank, self.replicas)
-        self._ranks = rendezvous.peers.ranks
+        self._ranks, self.rank = rendezvous.peers.ranks, rank
         if placement.is_leader and not self.disk.first:
-            with rendezvous.heartbeat(), suppress(*FAULTS):
+            with rendezvous.heartbeat(), suppress(*TIER_ERRORS):
                 self.folder.clear_marks()
         return placement
 
@@ -159,15 +163,17 @@ class Tier:
     def start_over(self, committed: Attempt | None = None) -> None:
         """From here on the job's state descends from ``committed``, or from nothing."""
         self.descent, self.needs_durable = Descent(committed), committed is None
-        self.metrics, self.loaded = {}, None
+        self.metrics, self.loaded, self.undrained = {}, None, []
 
-    def state_space(self, by_rank: Sequence[int], rooms: Sequence[int | None]) -> None:
+    def state_space(
+        self, by_rank: Sequence[int], capacities: Sequence[int | None]
+    ) -> None:
         """Say once, on rank 0, what the tier needs, and warn if a node has less."""
         placement = self.placement
         if self._has_stated_space or not placement:
             return
         self._has_stated_space = True
-        needs = [CHECKPOINTS_HELD * n for n in placement.bytes_by_node(by_rank)]
+        needs = [MOST_CHECKPOINTS * n for n in placement.bytes_by_node(by_rank)]
         logger.info(
             "The local tier has %s, and takes up to %s on each, in %s",
             _nodes_text(placement),
@@ -175,34 +181,40 @@ class Tier:
             self.folder.location,
         )
         short = [
-            (room - need, need, node.ranks[0])
+            (capacity - need, need, node.ranks[0])
             for node, need in zip(placement.nodes, needs, strict=True)
-            if (room := rooms[node.ranks[0]]) is not None and room < need
+            if (capacity := capacities[node.ranks[0]]) is not None and capacity < need
         ]
         if short:
             lack, need, rank = min(short)
             logger.warning(
                 "The local tier needs %s on the node of rank %d, and has room for %s. "
                 "Local saves that do not fit are left out. Give it a larger folder or "
-                "more memory, or lower replicas.",
+                "more memory.",
                 size_text(need),
                 rank,
                 size_text(need + lack),
             )
 
     def warn(self, text: str) -> None:
-        """Warn of a fault, less and less often while they go on."""
-        self._pace = self._pace or Pace(-math.inf, _WARNING_GAP_SECONDS)
-        log = logger.warning if self._pace.is_due(time.monotonic()) else logger.debug
-        log("%s", text)
+        """Warn of a fault, less and less often."""
+        is_due = self._pace.is_due(time.monotonic())
+        self._has_warned |= is_due
+        logger.log(logging.WARNING if is_due else logging.DEBUG, "%s", text)
 
     def note_sound(self, step: int) -> None:
-        if self._pace:
-            self._pace = None
-            logger.info("The local tier works again, and holds step %d.", step)
+        if self._has_warned:
+            self._has_warned = False
+            logger.info("The local tier holds step %d, whole.", step)
+
+    def hurry(self) -> None:
+        """After a signal, the job has only seconds to reach the run."""
+        self.folder.storage.timeout = min(self._timeout, _TIMEOUT_AFTER_SIGNAL)
 
     def close(self) -> None:
+        self.folder.storage.timeout, metrics = self._timeout, self.metrics
         self.start_over()
+        self.metrics = metrics
         self.for_replicas.clear()
         self.for_serving.clear()
 

@@ -70,7 +70,7 @@ def durable_save(cluster, fault):
         with fault as injection:
             saved = outcome_of(cluster.job.save, checkpointer, 3)
         if isinstance(saved, OutageError):
-            assert any("read_into" in failed for failed in from_all(injection.failed))
+            assert max(from_all(injection.failed.count("read_into"))) > 1
             cluster.job.save(checkpointer, 3)
         else:
             assert saved.step == 3, saved

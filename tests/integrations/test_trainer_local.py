@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from asyncckpt import LocalTier, StorageError
 from asyncckpt.runtime.process import process
 from asyncckpt.storage import Storage
-from tests.faults.job import LONG, on_rank_0
+from tests.faults.job import LONG, from_all, on_rank_0
 from tests.integrations.trainers import (
     StopAt,
     Stopped,
@@ -24,7 +24,7 @@ from tests.integrations.trainers import (
 from tests.runtime.helpers import logged, steps_in
 from tests.runtime.loop import has
 from tests.support.ranks import run_ranks
-from tests.tier.nodes import is_tier
+from tests.tier.nodes import is_tier, run_held
 
 BEST = {
     "eval_strategy": "steps",
@@ -54,7 +54,7 @@ class Counting(Trainer):
     def _load_optimizer_and_scheduler(self, folder):
         super()._load_optimizer_and_scheduler(folder)
         if folder:
-            dist.barrier()
+            from_all(None)
             self.count = int(Path(folder, "count").read_text())
 
 
@@ -64,6 +64,17 @@ def with_tier(root, **arguments):
         root / f"node-{dist.get_rank() if dist.is_initialized() else 0}", 1
     )
     return make_trainer(root / "out", checkpoint_options={"local": tier}, **arguments)
+
+
+def never_arriving(step):
+    commit = Storage.commit
+
+    def losing(storage, name, data):
+        if not is_tier(storage) and name.startswith(f"step-{step:08d}"):
+            raise StorageError("killed")
+        commit(storage, name, data)
+
+    return mock.patch.object(Storage, "commit", losing)
 
 
 def lose_a_node(root, strategy):
@@ -88,6 +99,7 @@ def lose_a_node(root, strategy):
     assert steps_of(trainer).trained == [8, 9]
     assert (outcome(trainer, strategy), trainer.count) == expected
     assert on_rank_0(steps_in, trainer.checkpointer.path) == [8, 9]
+    assert on_rank_0(folders_in, root / "out")[1:] == ["checkpoint-8", "checkpoint-9"]
 
 
 @pytest.mark.parametrize(
@@ -100,15 +112,7 @@ def test_it_goes_on_from_a_peer_with_what_a_subclass_saved(tmp_path, strategy):
 @pytest.mark.parametrize("stop", [4, 5])
 @pytest.mark.parametrize("arrives", [True, False])
 def test_a_best_model_that_was_draining_counts_if_it_arrived(tmp_path, stop, arrives):
-    commit = Storage.commit
-
-    def losing_step_4(storage, name, data):
-        if not is_tier(storage) and name.startswith("step-00000004"):
-            raise StorageError("killed")
-        commit(storage, name, data)
-
-    lost = mock.patch.object(Storage, "commit", losing_step_4)
-    with nullcontext() if arrives else lost, pytest.raises(Stopped):
+    with nullcontext() if arrives else never_arriving(4), pytest.raises(Stopped):
         with_tier(tmp_path, callbacks=[StopAt(stop)], **BEST).train()
     trainer = with_tier(tmp_path, **BEST)
     with logged() as lines:
@@ -119,3 +123,35 @@ def test_a_best_model_that_was_draining_counts_if_it_arrived(tmp_path, stop, arr
     assert has(lines[-1:], f"Loaded step {best[1]}")
     assert has(lines, "Step 4 had the best metric", "never reached") != arrives
     assert steps_in(trainer.checkpointer.path) == [best[1], 8]
+
+
+def test_a_last_save_that_never_arrived_is_made_with_no_step_left(tmp_path):
+    arguments = {"max_steps": 8, "save_steps": 4, "trainer_class": Counting}
+    with never_arriving(8), pytest.raises(StorageError):
+        (first := with_tier(tmp_path, **arguments)).train()
+    trainer = with_tier(tmp_path, init_seed=1, **arguments)
+    trainer.train(resume_from_checkpoint=True)
+    assert steps_of(trainer).trained == []
+    assert steps_in(trainer.checkpointer.path) == [1, 4, 8]
+    shutil.rmtree(tmp_path / "node-0")
+    again = with_tier(tmp_path, init_seed=2, **arguments)
+    again.train(resume_from_checkpoint=True)
+    assert (outcome(again)["weights"], again.count) == (
+        outcome(first)["weights"],
+        first.count,
+    )
+
+
+def test_a_slow_save_keeps_the_files_that_later_saves_delete(tmp_path):
+    class Tidy(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            if state.global_step == 3:
+                shutil.rmtree(tmp_path / "out/checkpoint-1")
+                go_on.set()
+
+    arguments = {"max_steps": 3, "save_strategy": "no", "trainer_class": Counting}
+    with run_held() as go_on:
+        with_tier(tmp_path, callbacks=[Tidy()], **arguments).train()
+    (count,) = tmp_path.glob("out/_async-checkpoints/step-00000001-*/hooks/*/count")
+    assert count.read_text() == "2"
+    assert folders_in(tmp_path / "out") == ["_async-checkpoints"]

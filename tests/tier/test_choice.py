@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asyncckpt.format.names import Attempt
 from asyncckpt.tier.choice import Inventory, choose
-from asyncckpt.tier.folder import Held
+from asyncckpt.tier.folder import NodeCopy
 from asyncckpt.tier.placement import Placement, backups_of, nodes_of
 
 
@@ -44,7 +44,7 @@ def test_each_ranks_files_are_fetched_once_by_each_backup(folders, replicas):
 
 def held(step, serial, follows, ranks=(0,), manifest_bytes=9):
     folder = Attempt(step, serial, "0" * 8, "1" * 8).folder
-    return Held(folder, list(ranks), 0, True, manifest_bytes, follows, 2)
+    return NodeCopy(folder, list(ranks), 0, True, manifest_bytes, follows, 2)
 
 
 def steps(choice):
@@ -52,22 +52,22 @@ def steps(choice):
 
 
 def test_only_what_follows_the_runs_newest_counts():
-    nodes = [Inventory([held(30, 1, ["a"]), held(20, 2, ["a", "b"])], "a")]
-    assert steps(choose(nodes, "a")) == [20, 30]
-    assert choose(nodes, "a").candidates[0].undrained == ["b"]
-    assert steps(choose(nodes, "b")) == [20]
-    for newest in "c", None:
+    nodes = [Inventory([held(30, 1, ["1-a"]), held(20, 2, ["1-a", "2-b"])], "1-a")]
+    assert steps(choose(nodes, "1-a")) == [20, 30]
+    assert choose(nodes, "1-a").candidates[0].undrained == [2]
+    assert steps(choose(nodes, "2-b")) == [20]
+    for newest in "3-c", None:
         assert (steps(choice := choose(nodes, newest)), len(choice.stale)) == ([], 2)
 
 
 def test_one_node_that_saw_a_later_commit_shows_the_roll_back():
-    nodes = [Inventory([held(20, 2, ["a", "b"])], "a"), Inventory([], "b")]
-    assert steps(choose(nodes, "a")) == []
+    nodes = [Inventory([held(20, 2, ["1-a", "2-b"])], "1-a"), Inventory([], "2-b")]
+    assert steps(choose(nodes, "1-a")) == []
 
 
 def test_one_sound_manifest_serves_all_nodes():
-    nodes = [Inventory([held(5, 1, [], [0, 1])]), Inventory([held(5, 1, ["a"], [1])])]
-    (candidate,) = choose(nodes, "a").candidates
+    nodes = [Inventory([held(5, 1, [], [0, 1])]), Inventory([held(5, 1, ["1-a"], [1])])]
+    (candidate,) = choose(nodes, "1-a").candidates
     assert (candidate.manifests, candidate.holders) == ([(1, 9)], [[0], [0, 1]])
-    assert choose(nodes[:1], "a").unreadable == [candidate.folder]
-    assert not choose([Inventory([held(5, 1, [], manifest_bytes=0)])], "a").unreadable
+    assert choose(nodes[:1], "1-a").unreadable == [candidate.folder]
+    assert not choose([Inventory([held(5, 1, [], manifest_bytes=0)])], "1-a").unreadable

@@ -78,8 +78,8 @@ def test_each_run_has_a_private_folder(tmp_path):
 
 def test_tmpfs_counts_as_memory(tmp_path):
     with mock.patch.object(host_memory, "usable", return_value=5):
-        assert NodeFolder(Location.parse("/dev/shm"), 10).room()[0] == 5
-        assert NodeFolder(Location.parse(__file__).parent, 10).room()[0] > 5
+        assert NodeFolder(Location.parse("/dev/shm"), 10).free_and_used()[0] == 5
+        assert NodeFolder(Location.parse(__file__).parent, 10).free_and_used()[0] > 5
 
 
 def test_the_tiers_buffers_come_out_of_host_memory(tmp_path):
@@ -121,6 +121,8 @@ def test_ls_and_gc_show_and_free_what_a_job_has_left(tmp_path):
     assert states("ls", tier) == {2: "complete", 7: "damaged"}
     assert states("gc", folder.parent, "--job-ended", "--delete") == {2: "deleted"}
     assert states("ls", tier) == {7: "damaged"}
+    assert not folder.parent.exists()
+    assert "That run had step 7" in cli("ls", tier).out
 
 
 def test_gc_leaves_a_job_that_is_draining_alone(tmp_path):

@@ -150,11 +150,15 @@ def the_one_before_stays_until_the_replicas_are_made(cluster):
 @scene
 def the_run_was_deleted(cluster):
     cluster.train(1, 2)
-    on_rank_0(shutil.rmtree, cluster.run)
+    on_rank_0(cluster.run.rename, cluster.root / "away")
     with logged() as lines:
         assert cluster.resume() is None
     assert cluster.rank or has(lines, "Step 2", "The run was deleted")
-    assert [cluster.held(node) for node in cluster.nodes] == [[]] * 3
+    on_rank_0((cluster.root / "away").rename, cluster.run)  # Its disk was mounted late.
+    assert cluster.resume().step == 2
+    on_rank_0(shutil.rmtree, cluster.run)
+    cluster.train(1)
+    assert [cluster.held(node) for node in cluster.nodes] == [[1]] * 3
 
 
 @scene
@@ -163,6 +167,7 @@ def the_run_was_deleted_and_has_come_as_far_again(cluster):
     on_rank_0(shutil.rmtree, cluster.run)
     cluster.job.run(cluster.run, [1])
     assert cluster.resume().step == 1
+    assert [cluster.held(node) for node in cluster.nodes] == [[]] * 3
 
 
 @scene
@@ -228,9 +233,13 @@ def a_drain_that_never_arrived_is_made_up_for(cluster):
 
     with mock.patch.object(Storage, "commit", only_in_the_tier):
         assert isinstance(outcome_of(cluster.train, 2, 3, durable=[2]), StorageError)
-    found = cluster.resume()
+    with logged() as lines:
+        found = cluster.resume()
     assert found.step == 3
     assert has(found.notes, "step 2 never reached the run")
+    assert cluster.rank or has(
+        lines, "step 3 is only in the local tier", "never reached"
+    )
     cluster.train(4, 5)
     assert on_rank_0(whole_steps, cluster.run) == [1, 4]
 

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import signal
+import threading
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from unittest import mock
@@ -15,6 +16,7 @@ from asyncckpt.distributed.link import Link
 from asyncckpt.distributed.peers import job_store
 from asyncckpt.staging.buffers import pool
 from asyncckpt.storage import Storage
+from asyncckpt.storage.local import LocalBackend
 from asyncckpt.tier.exchange import Exchange
 from asyncckpt.tier.folder import NodeFolder
 from tests.faults.job import from_all, on_rank_0, outcome_of, whole_steps
@@ -56,6 +58,10 @@ def tier_fills_up(cluster, after):
         yield
 
 
+def tier_unreadable():
+    return mock.patch.object(Storage, "read_into", side_effect=StorageError("gone"))
+
+
 @scene
 def a_slow_run_holds_neither_the_buffer_nor_local_saves(root):
     cluster = Cluster(root)
@@ -74,6 +80,7 @@ def a_slow_run_holds_neither_the_buffer_nor_local_saves(root):
         assert pending.result().step == 1
         assert checkpointer.metrics["checkpoint/local_steps_ahead"] == 3
         assert checkpointer.metrics["checkpoint/local_replicas"] == 1
+    assert local_step(checkpointer) == 4
     assert cluster.job.load(cluster.run).step == 1
     assert cluster.resume().step == 4
 
@@ -131,10 +138,13 @@ def a_preemption_ends_in_the_run(root):
     cluster, step = Cluster(root), 3
     with cluster.start(preemption_signals=["SIGUSR1"]) as checkpointer:
         cluster.steps(checkpointer, 1, 2, 3)
+        checkpointer.wait()
         if cluster.rank:
             signal.raise_signal(signal.SIGUSR1)
-        while not checkpointer.preempted:
-            cluster.steps(checkpointer, step := step + 1)
+        with tier_unreadable():  # It is uploaded from its buffer.
+            while not checkpointer.preempted:
+                cluster.steps(checkpointer, step := step + 1)
+            checkpointer.wait()
     assert on_rank_0(whole_steps, cluster.run) == [1, step]
     cluster.wipe(0)
     assert cluster.resume().step == step
@@ -143,7 +153,7 @@ def a_preemption_ends_in_the_run(root):
 @scene
 def a_full_tier_only_warns(root):
     cluster = Cluster(root)
-    full = mock.patch.object(NodeFolder, "room", return_value=(1000, 0))
+    full = mock.patch.object(NodeFolder, "free_and_used", return_value=(1000, 0))
     with cluster.start() as checkpointer, logged(logging.WARNING) as lines:
         with full if cluster.rank else nullcontext():
             cluster.load(checkpointer)
@@ -172,6 +182,36 @@ def a_save_that_could_not_land_holds_up_no_step(root):
         checkpointer.wait()
         assert local_step(checkpointer) is None
     assert cluster.resume().step == 1
+
+
+@scene
+def a_disk_that_dies_in_mid_save_costs_the_run_nothing(root):
+    cluster = Cluster(root)
+    with tier_fills_up(cluster, after=1), tier_unreadable():
+        cluster.train(1)
+    assert cluster.job.load(cluster.run).step == 1
+
+
+@scene
+def a_disk_that_hangs_in_the_drain_is_passed_over(root):
+    cluster, read_into, go_on = Cluster(root), LocalBackend.read_into, threading.Event()
+
+    def hanging(backend, *args):
+        assert go_on.wait(120)
+        return read_into(backend, *args)
+
+    with cluster.start() as checkpointer, run_held() as run_goes_on:
+        cluster.steps(checkpointer, 1)
+        until(lambda: local_step(checkpointer))
+        if cluster.rank:
+            checkpointer._run.local.tier.folder.storage.timeout = 2
+        with mock.patch.object(
+            LocalBackend, "read_into", hanging if cluster.rank else read_into
+        ):
+            run_goes_on.set()
+            checkpointer.wait()
+        go_on.set()
+    assert cluster.job.load(cluster.run).step == 1
 
 
 @scene

@@ -331,7 +331,9 @@ class Checkpoints:
     def _tidy(self, files: StepFiles) -> None:
         files.close()
         latest = self.files
-        self.folders.rotate(latest.path if latest and latest.is_temporary else None)
+        self.folders.remove_local(but=latest.path if latest else None)
+        if not (latest and latest.is_local):
+            self.folders.rotate()
 
     def _objects(self, *, whole: bool = False) -> dict[str, Any]:
         trainer = self._trainer

@@ -43,6 +43,9 @@ _MARKER_TEXT = (
     "This folder holds only what a Trainer subclass or a callback wrote at this step.\n"
     "The checkpoint itself, with a copy of these files, is in checkpoint_path.\n"
 )
+_LOCAL_MARKER_TEXT = (
+    "This folder is for a save to the local tier. The next save deletes it.\n"
+)
 
 
 def is_trainers_own(path: str | os.PathLike[str]) -> bool:
@@ -81,8 +84,6 @@ class StepFiles:
         self, folders: Folders, step: int, seconds: float, *, is_local: bool
     ) -> None:
         self.path, self.is_local = folders.path_of(step), is_local
-        # A save to the local tier comes every few steps, and leaves no folder behind.
-        self.is_temporary = is_local and not self.path.exists()
         self.failure: OSError | None = None
         self._folders, self._seconds = folders, seconds
         self._sealed = threading.Event()
@@ -115,7 +116,7 @@ class StepFiles:
     def listing(self) -> Listing:
         self._stored = self.written() if self._folders.is_keeper else {}
         if self._stored and self.path not in self._folders.old:
-            _mark(self.path)
+            self._folders.mark(self.path, is_local=self.is_local)
         return self._stored
 
     def written(self) -> Listing:
@@ -142,8 +143,8 @@ class StepFiles:
             self.path.rmdir()
         if self._stored is not None:  # else the save failed
             self._warn_of_late_files(self._stored)
-        if self.is_temporary:
-            shutil.rmtree(self.path, ignore_errors=True)
+        if self.is_local:
+            self._folders.mark(self.path, is_local=True)
 
     def _warn_of_late_files(self, stored: Listing) -> None:
         late = [p for p, v in self.written().items() if stored.get(p) != v]
@@ -165,6 +166,7 @@ class Folders:
         self._warned = False
         # Of the ranks that see the same folders, the one that reads and tidies them.
         self.is_keeper: bool = trainer.is_local_process_zero()
+        self._at_start = set(self._by_step().values())
         self.old = {
             path: _listing(path)
             for path in self._by_step().values()
@@ -210,10 +212,26 @@ class Folders:
                 for path in _listing(scratch):
                     (folder / path).parent.mkdir(parents=True, exist_ok=True)
                     os.replace(scratch / path, folder / path)
-            _mark(folder)
+            self.mark(folder, is_local=saved.is_local and not _marker_in(folder))
         return folder
 
-    def rotate(self, uncounted: Path | None) -> None:
+    def mark(self, folder: Path, *, is_local: bool) -> None:
+        """Let the folder be deleted. One that was there before is no local save's."""
+        if not (is_local and folder in self._at_start):
+            with suppress(OSError):
+                text = _LOCAL_MARKER_TEXT if is_local else _MARKER_TEXT
+                (folder / _MARKER).write_text(text)
+
+    def remove_local(self, but: Path | None) -> None:
+        """Delete the folders of local saves, which come every few steps."""
+        for step, path in self._by_step().items() if self.is_keeper else ():
+            if path != but and _marker_in(path) == _LOCAL_MARKER_TEXT.encode():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path in self._at_start and step < self._trainer.state.global_step:
+                with suppress(OSError):  # A job that is killed leaves an empty one.
+                    path.rmdir()
+
+    def rotate(self) -> None:
         """Delete the folders beyond ``save_total_limit``, but for the best."""
         limit = self._trainer.args.save_total_limit or 0
         if limit < 1 or not self.is_keeper:
@@ -221,8 +239,7 @@ class Folders:
         marked = []
         for step, path in self._by_step().items():
             with suppress(OSError):  # not ours, or another node has deleted it
-                if path != uncounted:
-                    marked.append(((path / _MARKER).stat().st_mtime_ns, step, path))
+                marked.append(((path / _MARKER).stat().st_mtime_ns, step, path))
         for _, step, path in sorted(marked)[:-limit]:
             state = self._trainer.state
             is_needed = step in (state.best_global_step, state.global_step)
@@ -285,6 +302,7 @@ def _unstorable(folder: Path) -> list[str]:
     ]
 
 
-def _mark(folder: Path) -> None:
+def _marker_in(folder: Path) -> bytes:
     with suppress(OSError):
-        (folder / _MARKER).write_text(_MARKER_TEXT)
+        return (folder / _MARKER).read_bytes()
+    return b""

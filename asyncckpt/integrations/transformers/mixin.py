@@ -305,18 +305,25 @@ class AsyncCheckpointMixin(_Trainer):  # type: ignore[misc,valid-type]
         if checkpoints.lacks_last_step():
             due = Due.DURABLE
         if due is not Due.NONE:
-            with saver.holding_commit():
-                saver.save_on_schedule(is_local=due is Due.LOCAL)
-                self.control = self.callback_handler.on_save(
-                    self.args, self.state, self.control
-                )
+            self.__save_on_schedule(is_local=due is Due.LOCAL)
             self.control.should_training_stop |= checkpoints.checkpointer.preempted
+
+    def __save_on_schedule(self, *, is_local: bool) -> None:
+        with self._async_saver.holding_commit():
+            self._async_saver.save_on_schedule(is_local=is_local)
+            self.control = self.callback_handler.on_save(
+                self.args, self.state, self.control
+            )
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._async_saver.replacing_trainers_files():
             super()._save_checkpoint(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._async_checkpoints.checkpointer.lacks_resumed_step:
+            if resume := self._async_resume:  # There may have been no step left to run.
+                resume.load_rng()
+            self.__save_on_schedule(is_local=False)
         self.checkpointer.wait()
         self._async_checkpoints.progress.name_best()
         # With a limit of 1, Trainer would delete its old checkpoint-N folders.
