@@ -63,8 +63,8 @@ class LocalBackend(Backend):
     visible_is_durable = False
     delete_batch = 1000
 
-    def __init__(self, root: Location) -> None:
-        self._root = root.path
+    def __init__(self, root: Location, folder_mode: int = 0o777) -> None:
+        self._root, self._folder_mode = root.path, folder_mode
         self._unsynced: set[str] = set()  # folders in which we made a folder
         self.copies = sys.platform == "linux"  # until a reflink is refused
         self._can_rename = False
@@ -208,7 +208,7 @@ class LocalBackend(Backend):
         if above != path:
             self._make_folder(above)
         with suppress(FileExistsError):  # another rank was faster, or open() will say
-            os.mkdir(path)
+            os.mkdir(path, self._folder_mode)
         self._unsynced.add(above)
 
     def _sync_upwards(self, folder: str, watchdog: Watchdog) -> None:

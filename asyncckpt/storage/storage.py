@@ -58,7 +58,8 @@ class Storage:
     """Reads and writes the files under ``location``. Thread-safe; every call blocks.
 
     Names are relative and separated by ``/``. ``timeout`` is the seconds that a call
-    may go without progress, and also how long retryable faults are retried.
+    may go without progress, and also how long retryable faults are retried. With
+    ``is_private``, the folders that it makes on a disk are for this user alone.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Storage:
         storage_options: Mapping[str, Any] | None = None,
         *,
         timeout: float = 300.0,
+        is_private: bool = False,
     ) -> None:
         if not isinstance(storage_options, Mapping | None):
             raise UsageError(
@@ -78,7 +80,7 @@ class Storage:
         self.timeout = timeout
         self.traffic = Traffic()
         self._options = dict(storage_options or {})
-        self._open = partial(_open_backend, location, self._options)
+        self._open = partial(_open_backend, location, self._options, is_private)
         self._backends = {os.getpid(): self._open()}
         self._borrowers: set[Watchdog] = set()  # attempts that use a caller's memory
 
@@ -445,9 +447,11 @@ def _bytes_of(view: memoryview) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
-def _open_backend(location: Location, options: dict[str, Any]) -> Backend:
+def _open_backend(
+    location: Location, options: dict[str, Any], is_private: bool
+) -> Backend:
     if location.is_local:
-        return LocalBackend(location)
+        return LocalBackend(location, 0o700 if is_private else 0o777)
     # Imported here, since each brings in a library that takes long to load.
     from fsspec import get_filesystem_class
 

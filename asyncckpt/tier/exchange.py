@@ -162,6 +162,10 @@ class Exchange:
                     return node == own
                 raise DamagedCheckpointError(f"{name} does not match its hash")
             except TIER_ERRORS as error:
+                if (
+                    self._rendezvous.has_failed
+                ):  # on some rank, which is no node's fault
+                    raise
                 reasons.append(self._note_fault(node, name, error))
                 if node == own and self.storage.abandoned:  # That read may yet land.
                     break
@@ -192,7 +196,7 @@ class Exchange:
 
     def _note_fault(self, node: int, name: str, error: Exception) -> str:
         first = self._placement.nodes[node].ranks[0]
-        reason = f"on the node of rank {first}, {str(error).rstrip('.')}"
+        reason = f"on the node of rank {first}: {str(error).rstrip('.')}"
         key = node, "" if isinstance(error, LinkError) else name
         # A replica that a kill cut short lacks files, and that is no news.
         if key not in self._warned and not isinstance(error, NoSuchFile):

@@ -64,7 +64,7 @@ class NodeFolder:
 
     def __init__(self, location: Location, timeout: float) -> None:
         self.location = location
-        self.storage = Storage(location, timeout=timeout)
+        self.storage = Storage(location, timeout=timeout, is_private=True)
 
     def refuse_if_not_ours(self) -> None:
         """Raise ``UsageError`` if another user could read or swap the files."""

@@ -76,6 +76,12 @@ def test_each_run_has_a_private_folder(tmp_path):
     assert job.load(tmp_path / "b", local=LocalTier(tier)).step == 3
 
 
+def test_one_that_is_wiped_in_mid_save_is_made_private_again(tmp_path):
+    NodeFolder(Location.parse(tmp_path / "tier/run"), 10).note_complete("step")
+    folders = [path for path in tmp_path.rglob("*") if path.is_dir()]
+    assert [path.stat().st_mode & 0o777 for path in folders] == [0o700] * 3
+
+
 def test_tmpfs_counts_as_memory(tmp_path):
     with mock.patch.object(host_memory, "usable", return_value=5):
         assert NodeFolder(Location.parse("/dev/shm"), 10).free_and_used()[0] == 5
