@@ -56,16 +56,19 @@ class LocalLoad:
         """A save that the run has too is known by its folder there, which lasts."""
         newest, run = self.newest, self.run
         assert newest
+        open_reader = partial(
+            TierReader, exchange, candidate, run, self.tier.folder.is_in_memory
+        )
         if (
             newest.time is None
             or candidate.attempt.identity != newest.saved_as.identity
         ):
-            reader = TierReader(exchange, candidate, run, None)
+            reader = open_reader(None)
             commit = Commit(reader.folder, reader.manifest)
             return reader, checkpoint_of(self.tier.folder.storage, commit)
         folder, saved_as = Folder(newest.name, 0), newest.saved_as.folder
         open_twin = partial(Reader.open, run, folder, saved_as)
-        reader = TierReader(exchange, candidate, run, open_twin)
+        reader = open_reader(open_twin)
         return reader, checkpoint_of(run, Commit(folder, reader.manifest), saved_as)
 
     def notes(self, step: int) -> list[str]:

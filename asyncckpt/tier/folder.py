@@ -164,13 +164,13 @@ class NodeFolder:
         status = self._call("measure", lambda: os.statvfs(self.location.path))
         free = status.f_bavail * status.f_frsize
         # A tmpfs may be larger than the job's memory, and filling it ends the job.
-        if self._is_in_memory:
+        if self.is_in_memory:
             free = min(free, host_memory.usable())
         listings = (self.storage.list(folder.name) for folder in self.folders())
         return free, sum(entry.size for entries in listings for entry in entries)
 
     @cached_property
-    def _is_in_memory(self) -> bool:
+    def is_in_memory(self) -> bool:
         path = self.location.path + "/"
         types = {m.mountpoint: m.fstype for m in psutil.disk_partitions(all=True)}
         above = (point for point in types if path.startswith(point.rstrip("/") + "/"))

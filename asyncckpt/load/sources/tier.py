@@ -23,14 +23,20 @@ from asyncckpt.tier.choice import Candidate
 from asyncckpt.tier.exchange import Exchange, NoCopy
 
 _NODE, _PEERS, _RUN = range(3)
+# A read from memory only takes a core. Many more threads would fight over the GIL.
+_READS_FROM_MEMORY = 3
 
 
 class _NodeStorage(Storage):
     """The node's folder. A read of the run may also be left using a load's buffer."""
 
-    def __init__(self, node: Storage, run: Storage) -> None:
+    def __init__(self, node: Storage, run: Storage, is_in_memory: bool) -> None:
         vars(self).update(vars(node))
-        self._run = run
+        self._run, self._is_in_memory = run, is_in_memory
+
+    @property
+    def read_concurrency(self) -> int:
+        return _READS_FROM_MEMORY if self._is_in_memory else super().read_concurrency
 
     @property
     def abandoned(self) -> bool:
@@ -45,6 +51,7 @@ class TierReader(Reader):
         exchange: Exchange,
         candidate: Candidate,
         run: Storage,
+        is_in_memory: bool,
         open_twin: Callable[[], Reader] | None,
     ) -> None:
         self._exchange, self._candidate = exchange, candidate
@@ -52,7 +59,7 @@ class TierReader(Reader):
         self._reads: list[tuple[int, int]] = []  # where each came from, and its bytes
         with self.naming_damage():
             manifest = self._fetch_manifest()
-        storage = _NodeStorage(exchange.storage, run)
+        storage = _NodeStorage(exchange.storage, run, is_in_memory)
         super().__init__(storage, folder_of(candidate.attempt), manifest)
 
     @property
