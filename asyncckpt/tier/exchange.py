@@ -210,27 +210,40 @@ class Exchange:
         links = _LINKS_TO_NODE if self._peers.size < _LARGE_JOB_RANKS else 1
         turn = node * links + next(self._turns) % links
         lane, server = self._lanes[turn % _MOST_LINKS], self._placement.server(node)
+        request, reply = (name.encode(), start, len(out), PART_BYTES), _message(None)
         with lane.lock:
-            if node in self._unreachable:
-                raise LinkError(self._unreachable[node])
-            link, lane.link = lane.link, None  # It is kept only if all goes well.
-            try:
-                if link is None or link.other != server:
-                    link = self._connect(server)
-                request = name.encode(), start, len(out), PART_BYTES
-                link.send(_message(request))
-                reply = _message(None)
-                link.receive([*_parts(out, PART_BYTES), reply])
-            except BaseException as error:
-                if link:
-                    link.close()
-                if isinstance(error, LinkError):
-                    self._unreachable[node] = str(error)
-                raise
-            lane.link = link
+            for is_last_try in False, True:
+                if node in self._unreachable:
+                    raise LinkError(self._unreachable[node])
+                began = time.monotonic()
+                try:
+                    self._request(
+                        lane, server, request, [*_parts(out, PART_BYTES), reply]
+                    )
+                    break
+                except LinkError as error:
+                    # A connection that broke is worth another. A silent peer is not.
+                    is_silent = time.monotonic() - began > self.storage.timeout / 2
+                    if is_last_try or is_silent:
+                        self._unreachable[node] = str(error)
+                        raise
         if failure := _contents(reply, tuple[bool, str] | None):
             is_missing, text = failure
             raise (NoSuchFile if is_missing else StorageError)(text)
+
+    def _request(
+        self, lane: _Lane, server: int, request: _Request, answer: list[memoryview]
+    ) -> None:
+        link, lane.link = lane.link, None  # It is kept only if all goes well.
+        if link is None or link.other != server:
+            link = self._connect(server)
+        try:
+            link.send(_message(request))
+            link.receive(answer)
+        except BaseException:
+            link.close()
+            raise
+        lane.link = link
 
     def _connect(self, server: int) -> Link:
         line = f"{self._peers.rank} {next(self._numbers)}"

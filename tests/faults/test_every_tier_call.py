@@ -26,6 +26,9 @@ from tests.support.staging import window_if
 from tests.tier.nodes import Cluster, local_step
 
 
+SILENCE_SECONDS = 2.0
+
+
 class TierBackend(LocalBackend):
     """Tells the tier's disk from the run's."""
 
@@ -39,6 +42,8 @@ def failing_link(nth, mode):
         real = getattr(Link, name)
 
         def call(*args, **kwargs):
+            if name == "__init__":  # The other end may never come.
+                args = *args[:4], SILENCE_SECONDS, *args[5:]
             number = len(injection.calls)
             injection.calls.append(name)
             fails = number == nth or (mode == "for good" and injection.failed)
@@ -58,8 +63,7 @@ def failing_link(nth, mode):
 
 def start(cluster):
     checkpointer = cluster.start()
-    storage = checkpointer._run.local.tier.folder.storage
-    storage._backend.__class__, storage.timeout = TierBackend, 1.0
+    checkpointer._run.local.tier.folder.storage._backend.__class__ = TierBackend
     return checkpointer
 
 
@@ -141,7 +145,7 @@ def sweep(root, case, target, modes, has_window, stride):
 
 
 # The ranks, what fails, and the share of calls that the short form takes.
-SWEEPS = [(0, "disk", 2), (2, "disk", 11), (2, "link", 7)]
+SWEEPS = [(0, "disk", 3), (2, "disk", 19), (2, "link", 17)]
 
 
 @pytest.mark.timeout(7200)

@@ -13,6 +13,7 @@ from asyncckpt import CheckpointNotFoundError, StorageError
 from asyncckpt.save import replicas
 from asyncckpt.storage import Storage
 from tests.faults.job import from_all, on_rank_0, outcome_of, whole_steps
+from tests.faults.test_every_tier_call import failing_link
 from tests.runtime.helpers import logged
 from tests.runtime.loop import has
 from tests.tier.nodes import (
@@ -65,6 +66,15 @@ def any_one_node_was_replaced(cluster):
         assert found.notes == ()
     with pytest.raises(CheckpointNotFoundError):  # This node has a part at most.
         found.verify()
+
+
+@scene
+def a_connection_that_breaks_once_is_made_again(cluster):
+    cluster.train(1, 2)
+    cluster.wipe(0)
+    with failing_link(None if cluster.rank else 2, "once") as injection:
+        assert cluster.resume().step == 2
+    assert cluster.rank or injection.failed == ["receive"]
 
 
 @scene
