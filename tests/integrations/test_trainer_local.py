@@ -149,9 +149,10 @@ def test_a_slow_save_keeps_the_files_that_later_saves_delete(tmp_path):
                 shutil.rmtree(tmp_path / "out/checkpoint-1")
                 go_on.set()
 
-    arguments = {"max_steps": 3, "save_strategy": "no", "trainer_class": Counting}
+    arguments = {"max_steps": 4, "save_strategy": "no", "trainer_class": Counting}
     with run_held() as go_on:
         with_tier(tmp_path, callbacks=[Tidy()], **arguments).train()
     (count,) = tmp_path.glob("out/_async-checkpoints/step-00000001-*/hooks/*/count")
     assert count.read_text() == "2"
-    assert folders_in(tmp_path / "out") == ["_async-checkpoints"]
+    assert folders_in(tmp_path / "out") == ["_async-checkpoints", "checkpoint-4"]
+    assert steps_in(tmp_path / "out/_async-checkpoints") == [1, 4]

@@ -81,11 +81,13 @@ class Checkpoints:
     def lacks_last_step(self) -> bool:
         """Whether training ends here, at a step that is still to be saved.
 
-        A share or an outage may leave the newest checkpoint at any earlier step.
+        A share, an outage or a local tier may leave the run at any earlier step.
         """
         trainer, every = self._trainer, self._options.get("every")
-        is_wanted = isinstance(every, str) or (
-            every and self._options.get("max_outage")
+        is_wanted = (
+            isinstance(every, str)
+            or self._options.get("local")
+            or (every and self._options.get("max_outage"))
         )
         name = folder_name(trainer.state.global_step)
         files = self.files
