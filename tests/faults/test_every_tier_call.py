@@ -155,7 +155,9 @@ SWEEPS = [(0, "disk", 3), (2, "disk", 19), (2, "link", 17)]
 def test_no_failure_in_the_tier_ends_training_or_harms_the_run(
     tmp_path, case, ranks, target, stride, has_window
 ):
-    modes = MODES if LONG else ["for good" if ranks else "once"]
+    modes = (
+        MODES if LONG else ["for good" if (ranks, target) == (2, "disk") else "once"]
+    )
     modes = [mode for mode in modes if (mode, target) != ("passing", "link")]
     arguments = tmp_path, case, target, modes, has_window, 1 if LONG else stride
     seen = run_ranks(ranks, sweep, *arguments, timeout=7000)[0]

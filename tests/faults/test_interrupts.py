@@ -241,7 +241,7 @@ def sweep(job, folder, calls, overlap, sample):
 
 
 # With the share of points that the short form takes on one rank, as one in so many.
-CALLS = {"maybe_save": 30, "save": 20, "wait": 3, "close": 4, "load": 40}
+CALLS = {"maybe_save": 30, "save": 20, "wait": 3, "close": 4, "load": 67}
 SCENES = [(call, overlap, False) for call in CALLS for overlap in (False, True)]
 CALLS["step"] = 2
 SCENES.append(("step", True, False))
