@@ -25,7 +25,6 @@ from tests.support.ranks import run_ranks
 from tests.support.staging import window_if
 from tests.tier.nodes import Cluster, local_step
 
-
 SILENCE_SECONDS = 2.0
 
 
