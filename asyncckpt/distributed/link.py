@@ -45,8 +45,9 @@ class Link:
         self._addresses = addresses = _Addresses(peers, name, timeout, check)
         try:
             with self._failing():
+                # gloo waits five times its timeout for the other end to connect.
                 self._group = ProcessGroupGloo(
-                    addresses, 1 - self._side, 2, timedelta(seconds=timeout)
+                    addresses, 1 - self._side, 2, timedelta(seconds=timeout / 5)
                 )
         finally:
             addresses.clear(with_own=self._group is None)

@@ -283,7 +283,7 @@ def sweep_with_tier(folder, call, sample):
     + [("local_save", 2, 1), ("save", 0, 1), ("close", 0, 1)] * LONG,
 )
 def test_so_it_does_with_a_local_tier(tmp_path, call, ranks, sample):
-    sample = int(os.environ.get("SAMPLE", 1 if LONG else sample))
+    sample = 1 if LONG else sample
     swept = run_ranks(ranks, sweep_with_tier, tmp_path, call, sample, timeout=7000)
     print(call, "points on each rank:", [len(each[call]) for each in swept])
     assert all(each[call] for each in swept)
