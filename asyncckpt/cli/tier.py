@@ -13,6 +13,7 @@ from asyncckpt.cli.output import (
     say,
     say_freed,
 )
+from asyncckpt.format.names import step_text
 from asyncckpt.log import size_text
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Folder
@@ -111,7 +112,7 @@ def _show(
     for node, of_node in zip(nodes, saves, strict=True):
         if node is not nodes[0]:
             say()
-        run, durable = node.run_path(), node.last_durable().partition("-")[0]
+        run, durable = node.run_path(), step_text(node.last_durable())
         size = size_text(sum(save["nbytes"] for save in of_node))
         say(f"{node.location}: {size} of the local tier of {run}")
         if durable:

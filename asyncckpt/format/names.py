@@ -45,6 +45,11 @@ class Attempt:
         return None
 
 
+def step_text(identity: str) -> str:
+    """The step in an `Attempt.identity`, which may come from a damaged file."""
+    return identity.partition("-")[0]
+
+
 def shard_name(rank: int, number: int, retry: int = 0) -> str:
     return f"rank-{rank:05d}-{number:03d}{_suffix(retry)}.safetensors"
 

@@ -195,14 +195,14 @@ def _load_locally(
         nbytes = expected_bytes(job)
     with short_turns(), collector_paused():
         local = context.local = survey_tier(rendezvous, tier, context.run, nbytes)
-    if not (
-        wanted := [c for c in local.choice.candidates if step in (None, c.attempt.step)]
-    ):
+    wanted = [c for c in local.choice.candidates if step in (None, c.attempt.step)]
+    if not wanted:
         return None
+    hint = local.finite_hint()
     with tier.exchange(rendezvous, local.placement) as exchange:
         for candidate in wanted:
             local.served, place = candidate, tier.folder.location / candidate.folder
-            opener, hint = partial(local.open, exchange, candidate), local.finite_hint()
+            opener = partial(local.open, exchange, candidate)
             attempt = _Attempt(context, job, place, opener, hint)
             loaded, damage = _try(attempt, rendezvous)
             if loaded:

@@ -15,7 +15,7 @@ from asyncckpt.save.landing import Landed
 from asyncckpt.save.write import ShardWriter
 from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import in_parallel
-from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, Scratch
+from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, SpareBuffers
 
 
 class Drain:
@@ -25,7 +25,7 @@ class Drain:
         self, landed: Landed, rendezvous: Rendezvous, exchange: Exchange
     ) -> None:
         self.landed, self._rendezvous, self._exchange = landed, rendezvous, exchange
-        self._scratch = Scratch()
+        self._scratch = SpareBuffers()
 
     def upload(self, writer: ShardWriter) -> None:
         """Write the shards that are no longer in the stager."""

@@ -9,7 +9,7 @@ from asyncckpt.format import hashes
 from asyncckpt.format.manifest import Attachment, IndexFile, ShardFile, shards_in
 from asyncckpt.save.write import Ack
 from asyncckpt.threads import in_parallel
-from asyncckpt.tier.exchange import Exchange, Scratch
+from asyncckpt.tier.exchange import Exchange, SpareBuffers
 from asyncckpt.tier.placement import Placement
 from asyncckpt.tier.state import Tier
 
@@ -40,7 +40,7 @@ def _fetch_rank(
     storage = tier.folder.storage
 
     def copy(
-        file: ShardFile | Attachment, scratch: Scratch = tier.for_replicas
+        file: ShardFile | Attachment, scratch: SpareBuffers = tier.for_replicas
     ) -> None:
         with scratch.lend(file.size) as data:
             exchange.fetch_blocks(folder, file, 0, data, hashes.BLOCK_BYTES, [node])
@@ -51,5 +51,6 @@ def _fetch_rank(
     fitting = tier.files_at_once(shards[0].size) if shards else 1
     in_parallel(copy, shards, min(fitting, _MOST_AT_ONCE))
     for attachment in offered.attachments:
-        copy(attachment, Scratch())  # It may be of any size, so its buffer is not kept.
+        # It may be of any size, so its buffer is not kept.
+        copy(attachment, SpareBuffers())
     storage.write(f"{folder}/{offered.index.name}", memoryview(index))

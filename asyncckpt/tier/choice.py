@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from asyncckpt.format.names import Attempt
+from asyncckpt.format.names import Attempt, step_text
 from asyncckpt.tier.folder import NodeCopy
 
 
@@ -73,7 +73,7 @@ def choose(inventories: Sequence[Inventory], newest: str | None) -> Choice:
                 holders[rank].append(node)
         manifests = [(node, held.manifest_bytes) for node, held in sound.items()]
         is_complete = any(held.is_complete for held in by_node.values())
-        steps = [int(identity.partition("-")[0]) for identity in later]
+        steps = [int(step_text(identity)) for identity in later]
         choice.candidates.append(
             Candidate(folder, manifests, holders, is_complete, steps)
         )

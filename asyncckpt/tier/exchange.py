@@ -41,22 +41,21 @@ from asyncckpt.tier.placement import Placement
 TIER_ERRORS = (StorageError, DamagedCheckpointError, HostMemoryError)
 
 # Each part costs a few turns of the GIL, and the server holds one for each answer.
-PART_BYTES = 16 << 20
+_PART_BYTES = 16 << 20
 _MESSAGE_BYTES = 8192
 _MOST_ANSWERS = 4
 # A second link keeps a node busy. In a large job its ranks have clients enough.
 _MOST_LINKS, _LINKS_TO_NODE, _LARGE_JOB_RANKS = 8, 2, 64
 _IDLE_SECONDS = 86400.0  # A link ends when its client closes it, or dies.
 _LEAVE_SECONDS = 5.0
-# A file's name, where to start, how many bytes, and how many in each part.
-_Request = tuple[bytes, int, int, int]
+_Request = tuple[bytes, int, int]  # a file's name, where to start, and how many bytes
 
 
 class NoCopy(DamagedCheckpointError):
     """No node could give the bytes that were asked for."""
 
 
-class Scratch:
+class SpareBuffers:
     """Buffers that are reused, since fresh pages cost more than a copy."""
 
     def __init__(self) -> None:
@@ -86,23 +85,22 @@ class _Lane:
 class Exchange:
     """Every rank enters it, and leaves only after a round that follows the last read.
 
-    Any thread may `fetch`. With ``is_urgent`` false, it looks for callers less often.
+    Any thread may `fetch`. A drain seldom needs a peer, so it looks less often.
     """
 
     def __init__(
         self,
         rendezvous: Rendezvous,
-        name: str,
         storage: Storage,
         placement: Placement,
-        scratch: Scratch,
+        scratch: SpareBuffers,
         *,
-        is_urgent: bool = True,
+        is_drain: bool,
     ) -> None:
         self._rendezvous, self._peers = rendezvous, rendezvous.peers
-        self._prefix = f"{rendezvous.token}/{name}"
+        self._prefix = f"{rendezvous.token}/{'drain' if is_drain else 'tier'}"
         self.storage, self._placement, self._scratch = storage, placement, scratch
-        self._longest_pause = 0.02 if is_urgent else 1.0
+        self._longest_pause = 1.0 if is_drain else 0.02
         self._lanes = [_Lane() for _ in range(_MOST_LINKS)]
         self._turns, self._numbers = itertools.count(), itertools.count()
         self._unreachable: dict[int, str] = {}  # the reason, by node
@@ -162,9 +160,8 @@ class Exchange:
                     return node == own
                 raise DamagedCheckpointError(f"{name} does not match its hash")
             except TIER_ERRORS as error:
-                if (
-                    self._rendezvous.has_failed
-                ):  # on some rank, which is no node's fault
+                # An error on some rank is no fault of this node.
+                if self._rendezvous.has_failed:
                     raise
                 reasons.append(self._note_fault(node, name, error))
                 if node == own and self.storage.abandoned:  # That read may yet land.
@@ -210,16 +207,14 @@ class Exchange:
         links = _LINKS_TO_NODE if self._peers.size < _LARGE_JOB_RANKS else 1
         turn = node * links + next(self._turns) % links
         lane, server = self._lanes[turn % _MOST_LINKS], self._placement.server(node)
-        request, reply = (name.encode(), start, len(out), PART_BYTES), _message(None)
+        request, reply = (name.encode(), start, len(out)), _message(None)
         with lane.lock:
             for is_last_try in False, True:
                 if node in self._unreachable:
                     raise LinkError(self._unreachable[node])
                 began = time.monotonic()
                 try:
-                    self._request(
-                        lane, server, request, [*_parts(out, PART_BYTES), reply]
-                    )
+                    self._request(lane, server, request, [*_parts(out), reply])
                     break
                 except LinkError as error:
                     # A connection that broke is worth another. A silent peer is not.
@@ -282,13 +277,11 @@ class Exchange:
             finally:
                 link.close()
 
-    def _answer(
-        self, link: Link, name: bytes, start: int, nbytes: int, part: int
-    ) -> None:
+    def _answer(self, link: Link, name: bytes, start: int, nbytes: int) -> None:
         """Send as many bytes as were asked for, then whether they are the file's."""
         failure = None
-        with self._answering, self._scratch.lend(min(part, nbytes)) as memory:
-            for at in range(0, nbytes, part):
+        with self._answering, self._scratch.lend(min(_PART_BYTES, nbytes)) as memory:
+            for at in range(0, nbytes, _PART_BYTES):
                 data = memory[: nbytes - at]
                 try:
                     if not failure:
@@ -319,8 +312,8 @@ class Exchange:
                 self._peers.client.delete(f"{self._prefix}/{key}")
 
 
-def _parts(data: memoryview, nbytes: int) -> list[memoryview]:
-    return [data[at : at + nbytes] for at in range(0, len(data), nbytes)]
+def _parts(data: memoryview) -> list[memoryview]:
+    return [data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES)]
 
 
 def _message(contents: object) -> memoryview:

@@ -19,7 +19,7 @@ from asyncckpt.log import Pace, logger, size_text
 from asyncckpt.metrics import Metrics
 from asyncckpt.staging import host_memory
 from asyncckpt.storage import Location
-from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, Scratch
+from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, SpareBuffers
 from asyncckpt.tier.folder import NodeFolder, location_for
 from asyncckpt.tier.placement import Node, Placement, nodes_of
 
@@ -102,7 +102,7 @@ class Tier:
         self.passed_over: list[str] = []  # for the first save to delete
         self.is_distrusted = False  # if it has lost files that were bound for the run
         self.disk, self.links = FirstFault(), FirstFault()
-        self.for_replicas, self.for_serving = Scratch(), Scratch()
+        self.for_replicas, self.for_serving = SpareBuffers(), SpareBuffers()
         self.metrics: Metrics = {}  # of the latest local checkpoint
         self._has_stated_space = False
         self._pace, self._has_warned = Pace(-math.inf, _WARNING_GAP_SECONDS), False
@@ -114,11 +114,8 @@ class Tier:
     def find_nodes(self, rendezvous: Rendezvous) -> Placement:
         """Find out which ranks see the same folder. All ranks call it."""
         # A single rank has no token, and the mark of one that was killed may be there.
-        token, rank, seen = (
-            rendezvous.token or secrets.token_hex(8),
-            rendezvous.rank,
-            [],
-        )
+        token = rendezvous.token or secrets.token_hex(8)
+        rank, seen = rendezvous.rank, []
         with rendezvous.heartbeat(), self.disk.catching():
             if not self.disk.first:
                 self.folder.prepare(self.run)
@@ -141,11 +138,10 @@ class Tier:
     ) -> Exchange:
         return Exchange(
             rendezvous,
-            "drain" if is_drain else "tier",
             self.folder.storage,
             placement,
             self.for_serving,
-            is_urgent=not is_drain,
+            is_drain=is_drain,
         )
 
     def files_at_once(self, largest: int) -> int:

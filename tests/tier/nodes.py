@@ -125,6 +125,14 @@ def run_held(method="list"):
             go_on.set()
 
 
+class Scenes(dict):
+    """Functions by name. As a decorator, it adds one."""
+
+    def __call__(self, function):
+        self[function.__name__] = function
+        return function
+
+
 def scenes_on(ranks, scenes, play):
     """A fixture and a test that run each of ``scenes``, all in one launch."""
 

@@ -19,6 +19,7 @@ from tests.runtime.loop import has
 from tests.tier.nodes import (
     HARMS,
     Cluster,
+    Scenes,
     flip,
     is_tier,
     local_step,
@@ -27,12 +28,7 @@ from tests.tier.nodes import (
     served,
 )
 
-SCENES = {}
-
-
-def scene(function):
-    SCENES[function.__name__] = function
-    return function
+scene = Scenes()
 
 
 @scene
@@ -307,8 +303,8 @@ def a_node_with_no_usable_folder_loads_from_its_peers(cluster):
 
 
 def play(name, root):
-    SCENES[name](Cluster(root / name))
+    scene[name](Cluster(root / name))
     return name
 
 
-played, test_the_job_resumes_where_it_should = scenes_on(3, SCENES, play)
+played, test_the_job_resumes_where_it_should = scenes_on(3, scene, play)

@@ -27,6 +27,7 @@ from tests.support.programs import until
 from tests.support.staging import tiny_window
 from tests.tier.nodes import (
     Cluster,
+    Scenes,
     flip,
     is_tier,
     local_step,
@@ -34,12 +35,7 @@ from tests.tier.nodes import (
     scenes_on,
 )
 
-SCENES = {}
-
-
-def scene(function):
-    SCENES[function.__name__] = function
-    return function
+scene = Scenes()
 
 
 @contextmanager
@@ -332,8 +328,8 @@ def nothing_is_left_behind(root):
 
 
 def play(name, root):
-    SCENES[name](root / name)
+    scene[name](root / name)
     return name
 
 
-played, test_saves_go_on = scenes_on(2, SCENES, play)
+played, test_saves_go_on = scenes_on(2, scene, play)
