@@ -22,6 +22,7 @@ from asyncckpt.errors import (
     format_truncated,
 )
 from asyncckpt.format import values
+from asyncckpt.format.attachments import program_files
 from asyncckpt.interrupts import finishes_cleanup
 from asyncckpt.load.checkpoint import Checkpoint, checkpoints_in, open_in
 from asyncckpt.load.fitting.models import LEFT_OUT
@@ -36,6 +37,7 @@ from asyncckpt.runtime.outage_wait import waiting_out
 from asyncckpt.runtime.run import Due
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave
+from asyncckpt.state.credentials import is_secret_key, without_secrets
 from asyncckpt.state.sources import ExactMapping
 from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import newest_first
@@ -50,11 +52,13 @@ __all__ = [
     "Location",
     "SavedFiles",
     "format_truncated",
+    "is_secret_key",
     "is_storable",
     "loader_sizes",
     "logger",
     "rng",
     "sampler_name",
+    "without_secrets",
 ]
 _FETCH_BYTES = 64 << 20
 
@@ -66,7 +70,7 @@ class SavedFiles:
         self._reader = reader
         self.step = reader.manifest.step
         self.components = list(reader.manifest.components)
-        self.has_files = bool(reader.manifest.attachments)
+        self.has_files = bool(program_files(reader.manifest))
         self.is_local = isinstance(reader, TierReader)
         #: Its own folder, if another tool wrote it.
         self.foreign: Location | None = None

@@ -26,6 +26,7 @@ from asyncckpt.errors import (
     format_truncated,
     printable,
 )
+from asyncckpt.format.attachments import program_files
 from asyncckpt.load import choice
 from asyncckpt.load.checkpoint import Checkpoint, checkpoint_of
 from asyncckpt.load.choice import LoadRequest
@@ -343,6 +344,8 @@ def _fetch_files(
 ) -> str | None:
     """Fetch the files that save hooks wrote. Return their folder if hooks need it."""
     files, is_whole = reader.manifest.attachments, not context.request.only
+    if files and not program_files(reader.manifest):
+        files = None  # only a Trainer's tokenizer
     has_hooks = context.run_hooks and Hooks(context.source.accelerator).on_load
     if context.take_files:
         context.take_files(reader)

@@ -1,10 +1,10 @@
-"""Stores the files that the program's hooks and callbacks write for a checkpoint."""
+"""Stores a checkpoint's attached files: those of hooks, callbacks and a tokenizer."""
 
 from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Protocol
 from asyncckpt.distributed import Rendezvous
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format import hashes, names
+from asyncckpt.format.attachments import PROCESSOR_FOLDER, PROGRAMS_OWN
 from asyncckpt.format.manifest import Attachment
 from asyncckpt.format.names import attachment_name, attachment_path
 from asyncckpt.storage.for_save import SaveStorage
@@ -84,6 +85,9 @@ _GRACE_ROUNDS = 3
 class LateFiles(Protocol):
     """Files for one save, in a folder that several ranks may share and write to."""
 
+    #: On rank 0, the files of a tokenizer or processor, by their paths.
+    processor: Mapping[str, bytes]
+
     def wait(self, seconds: float) -> bool:
         """Return whether this rank has written all of its files by then."""
 
@@ -105,10 +109,23 @@ def store_late_files(
     with rendezvous.heartbeat():
         listing = files.listing()
     paths = dict(rendezvous.gather_and_decide(listing, _share_out)).get(rendezvous.rank)
-    if not paths:
-        return None
-    with rendezvous.heartbeat(), files.copies(paths) as copies:
-        return store_attachments(storage, rendezvous.rank, copies)
+    stored: list[Attachment] = []
+    if paths:
+        with rendezvous.heartbeat(), files.copies(paths) as copies:
+            stored += store_attachments(storage, rendezvous.rank, copies)
+    if rendezvous.rank == 0 and (more := _processor_files(files, paths or [])):
+        with rendezvous.heartbeat():
+            stored += store_files(
+                storage, 0, sorted(more), lambda p: nullcontext(memoryview(more[p]))
+            )
+    return stored or None
+
+
+def _processor_files(files: LateFiles, written: list[str]) -> dict[str, bytes]:
+    """The tokenizer's files, unless the program has taken their folder's name."""
+    if any(f"{path}/".startswith(PROCESSOR_FOLDER) for path in written):
+        return {PROGRAMS_OWN: b""}
+    return {PROCESSOR_FOLDER + path: data for path, data in files.processor.items()}
 
 
 def _await_writers(files: LateFiles, rendezvous: Rendezvous) -> None:

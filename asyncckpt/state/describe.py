@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -23,17 +22,9 @@ from torch.optim.swa_utils import AveragedModel
 from asyncckpt import strategies
 from asyncckpt.format.description import Description
 from asyncckpt.state import describe_hub
+from asyncckpt.state.credentials import is_secret_key, without_secrets
 from asyncckpt.state.describe_diffusers import diffusers_model
 from asyncckpt.strategies.layout import Param
-
-_SECRET_KEY = re.compile(
-    r"(^|_)(password|passwd|secret|credentials?|authorization|storage_options)($|_)"
-    r"|(^|_)(api|access|account|private)_?key($|_)"
-    r"|(^|(hf|hub|auth|access|api|session|sas|bearer)_)token$",
-    re.IGNORECASE,
-)
-_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
-_URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s?]*)(?:\?\S*)?")
 
 _known: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Any]]]
 _known = WeakKeyDictionary()
@@ -136,7 +127,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
             str(key): _plain(item, depth + 1)
             for key, item in value.items()
             # A number is no secret: a classifier may have the label "password".
-            if not (isinstance(item, str | Mapping) and _SECRET_KEY.search(str(key)))
+            if not (isinstance(item, str | Mapping) and is_secret_key(str(key)))
         }
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
@@ -148,4 +139,4 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value
     if hasattr(value, "tolist"):  # NumPy's numbers
         return _plain(value.tolist(), depth + 1)
-    return _URL.sub(r"\1\2", _SECRET_TEXT.sub("", str(value)))
+    return without_secrets(str(value))

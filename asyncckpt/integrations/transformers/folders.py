@@ -13,7 +13,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -85,6 +85,7 @@ class StepFiles:
     ) -> None:
         self.path, self.is_local = folders.path_of(step), is_local
         self.failure: OSError | None = None
+        self.processor: Mapping[str, bytes] = {}  # stored beside the folder's files
         self._folders, self._seconds = folders, seconds
         self._sealed = threading.Event()
         self._deadline: float | None = None

@@ -20,6 +20,7 @@ from asyncckpt.integrations.transformers import overrides
 from asyncckpt.integrations.transformers.checkpoints import Checkpoints
 from asyncckpt.integrations.transformers.folders import StepFiles, folder_name
 from asyncckpt.integrations.transformers.overrides import WeightMarks, overriders
+from asyncckpt.integrations.transformers.processor import ProcessorFiles
 
 
 class Saver:
@@ -27,6 +28,7 @@ class Saver:
 
     def __init__(self, trainer: Any, checkpoints: Checkpoints) -> None:
         self._trainer, self._checkpoints = trainer, checkpoints
+        self._processor = ProcessorFiles(trainer)
         self._depth = 0
         self._next: StepFiles | None = None  # from a save's beginning to its snapshot
         self._is_local = False  # whether this save is only for the local tier
@@ -177,6 +179,7 @@ class Saver:
     def _snapshot(self) -> None:
         files, self._next = self._next, None
         assert files
+        files.processor = self._processor.current()
         self._checkpoints.save(files)
 
     def _has_saved(self, files: StepFiles) -> bool:

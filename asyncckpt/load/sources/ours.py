@@ -14,6 +14,7 @@ from asyncckpt.errors import (
     StorageError,
 )
 from asyncckpt.format import hashes
+from asyncckpt.format.attachments import program_files
 from asyncckpt.format.manifest import (
     Attachment,
     Index,
@@ -154,7 +155,7 @@ def fetch_attachments(reader: Reader, rank: int, scratch: str) -> None:
     Of several files with one name, a rank gets its own, or else the lowest rank's.
     """
     written: dict[str, dict[int, dict[str, Attachment]]] = {}
-    for file in reader.manifest.attachments or ():
+    for file in program_files(reader.manifest):
         found = attachment_path(file.name)
         assert found is not None  # the manifest was checked
         writer, path = found
