@@ -49,6 +49,9 @@ TORCH_FAMILIES = {
     "torch.Adadelta": Family("Adadelta", ("square_avg", "acc_delta")),
     "torch.ASGD": Family("ASGD", ("ax",), ("step", "eta", "mu")),
     "torch.Rprop": Family("Rprop", ("prev", "step_size")),
+    # These subclasses add only a constructor.
+    "torchtitan.Adam": ADAM,
+    "torchtitan.AdamW": ADAM,
 }
 # Moments that an optimizer keeps only when an option asks for them.
 OPTIONAL_MOMENTS = {

@@ -197,6 +197,19 @@ def test_an_unknown_fused_optimizer_gets_its_moments_in_their_order(tmp_path):
     assert torch.equal(second["model"].weight, first["model"].weight)
 
 
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_torchtitans_adams_are_stored_by_weight_as_torchs_are(tmp_path, name):
+    module = {"__module__": "torchtitan.components.optim.optimizer"}
+    model = nn.Linear(2, 2)
+    optimizer = type(name, (getattr(torch.optim, name),), module)(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    save({"model": model, "optimizer": optimizer}, tmp_path)
+    torchs = torch.optim.AdamW(model.parameters())
+    AsyncCheckpointer({"model": model, "optimizer": torchs}, tmp_path).load()
+    torch.testing.assert_close(torchs.state[model.bias], optimizer.state[model.bias])
+
+
 def test_an_objects_tensors_come_back_as_the_kind_that_they_were(tmp_path):
     ones = torch.ones(2)
     kinds = [ones, ones.clone().requires_grad_(), nn.Parameter(ones.clone())]
