@@ -55,7 +55,7 @@ def fetch(
 
     Before each of its own reads, when the others are under way, it calls ``meanwhile``.
     """
-    buffer.views = None  # a save must write its headers again
+    buffer.plan = None  # a save must write its headers again
     reads = [
         (number, span.file, start, buffer.bytes[shift + start : shift + stop])
         for number, (span, shift) in enumerate(in_buffer(spans))

@@ -22,7 +22,7 @@ from asyncckpt.format.rules import Group
 from asyncckpt.log import size_text
 from asyncckpt.save.shares import Shares, divide
 from asyncckpt.staging.buffers import Buffer, pool
-from asyncckpt.staging.copies import Batches, traits_of
+from asyncckpt.staging.copies import CopyBatches, traits_of
 from asyncckpt.staging.plan import BufferPlan, Form
 from asyncckpt.staging.stager import Stager
 
@@ -176,7 +176,7 @@ class Planner:
             with suppress(Exception):  # The save will meet it again, and explain it.
                 plan = self._plan(key)
                 if plan.batches is None and plan.buffer_bytes <= buffer.nbytes:
-                    plan.batches = batches = Batches(plan, traits)
+                    plan.batches = batches = CopyBatches(plan, traits)
                     batches.targets(buffer)
 
         return prepare

@@ -51,7 +51,7 @@ class Buffer:
         # Both are set by `pinning.pin`.
         self.pins: Any = None
         self.unpin: Callable[[], object] | None = None
-        self.views: Any = None  # the last save's views of it, while its headers hold
+        self.plan: object = None  # of the save whose files and headers it holds
         # If it is smaller than a save asked for: what had set the limit.
         self.cut_by: str | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}
@@ -74,7 +74,7 @@ class Buffer:
     def free(self) -> None:
         if self.unpin:
             self.unpin()
-        self.pins = self.unpin = self.views = None
+        self.pins = self.unpin = self.plan = None
 
 
 class DeviceCopy(Protocol):
@@ -170,11 +170,11 @@ class BufferPool:
         ):
             return
         # A save knows the size better than an estimate, and its buffer may be in use.
-        if (used := self._last_saved()) and used.views:
+        if (used := self._last_saved()) and used.plan:
             return
         self.stop_warming()
         buffer = self.take(nbytes)
-        if buffer and buffer.views:  # touching it would wipe an earlier save's headers
+        if buffer and buffer.plan:  # touching it would wipe an earlier save's headers
             self.give_back(buffer)
         elif buffer or host_memory.has_memory(2 * nbytes):
             with suppress(HostMemoryError):

@@ -21,7 +21,7 @@ _LEAST_GPU_OVERLAP_BYTES = 64 << 10
 _dense_strides = lru_cache(maxsize=4096)(strides_of)
 
 
-class Batch:
+class CopyBatch:
     """The copies into one file from one device that are made at one time."""
 
     def __init__(
@@ -98,40 +98,40 @@ def traits_of(sources: list[Tensor]) -> Traits:
     )
 
 
-class Batches:
+class CopyBatches:
     """A plan's batches, in the order of its files. It is reused with the plan."""
 
     def __init__(self, plan: BufferPlan, traits: Traits) -> None:
         self.traits = traits
         self.is_confirmed = False  # by a save, since it may be made ahead of one
-        self.of_file: list[list[Batch]] = []
+        self.of_file: list[list[CopyBatch]] = []
         for file, copies in enumerate(plan.copies):
             found: dict[tuple[torch.device, bool], list[BufferCopy]] = defaultdict(list)
             for copy in copies:
                 is_deferred = copy.fenced and _can_wait(plan, copy, traits)
                 found[traits.devices[copy.source], is_deferred].append(copy)
-            self.of_file.append([Batch(file, *key, found[key]) for key in found])
+            self.of_file.append([CopyBatch(file, *key, found[key]) for key in found])
         self.all = [batch for batches in self.of_file for batch in batches]
         on_host = [b for b in self.all if b.is_deferred and not b.is_on_gpu]
         self.sampled = [] if plan.slot_bytes else on_host  # The others get checksums.
         extents = [(c.to, c.to + c.nbytes) for b in self.sampled for c in b.copies]
         self.sampler = changes.Sampler(plan, extents) if extents else None
-        self._targets = WeakKeyDictionary[Buffer, dict[Batch, list[Tensor]]]()
+        self._targets = WeakKeyDictionary[Buffer, dict[CopyBatch, list[Tensor]]]()
 
-    def targets(self, buffer: Buffer) -> dict[Batch, list[Tensor]]:
+    def targets(self, buffer: Buffer) -> dict[CopyBatch, list[Tensor]]:
         """Return each batch's host side, in a buffer that holds all the files."""
         if buffer not in self._targets:
             self._targets[buffer] = {b: b.targets(buffer) for b in self.all}
         return self._targets[buffer]
 
 
-def batches_of(plan: BufferPlan, sources: list[Tensor]) -> Batches:
+def batches_of(plan: BufferPlan, sources: list[Tensor]) -> CopyBatches:
     batches = plan.batches
-    if not isinstance(batches, Batches):
-        batches = Batches(plan, traits_of(sources))
+    if not isinstance(batches, CopyBatches):
+        batches = CopyBatches(plan, traits_of(sources))
     elif batches.sampler and not batches.is_confirmed:
         traits = traits_of(sources)
-        batches = batches if traits == batches.traits else Batches(plan, traits)
+        batches = batches if traits == batches.traits else CopyBatches(plan, traits)
     batches.is_confirmed, plan.batches = True, batches
     return batches
 

@@ -22,7 +22,7 @@ from asyncckpt.format.pieces import EXACT_KINDS, State
 from asyncckpt.staging import changes, cuda, host_memory, pinning
 from asyncckpt.staging.buffers import Buffer, pool
 from asyncckpt.staging.checksums import Checksums
-from asyncckpt.staging.copies import Batch, batches_of
+from asyncckpt.staging.copies import CopyBatch, batches_of
 from asyncckpt.staging.plan import BufferPlan
 from asyncckpt.staging.replicas import ReplicaSample
 from asyncckpt.threads import Flag, Task
@@ -44,7 +44,8 @@ class Stager(ABC):
         self.replicas = ReplicaSample([])
         self.stall = 0.0  # seconds that training lost after `save` had returned
         self._batches = batches_of(plan, state.sources)
-        self._views: dict[Batch, list[Tensor]] = {}  # of the copies still to be made
+        # of the copies still to be made
+        self._views: dict[CopyBatch, list[Tensor]] = {}
         # For each file: whether its copies are made or enqueued, and those enqueued.
         self._filled = [Flag() for _ in plan.files]
         self._copying: list[list[cuda.Copying]] = [[] for _ in plan.files]
@@ -55,7 +56,7 @@ class Stager(ABC):
         self._filler: Task | None = None
         # What the deferred copies must turn out to hold.
         self._sample: changes.Sample | None = None
-        self._checksums: dict[Batch, Checksums] = {}
+        self._checksums: dict[CopyBatch, Checksums] = {}
         self._versions, state.watched = changes.Versions(state.watched), []
         self._in_call = changes.Versions([])
         # It tells a rank that is short of memory that this one has all it needs.
@@ -196,7 +197,7 @@ class Stager(ABC):
         """Whether the call's copies go on while the first files are written."""
 
     @abstractmethod
-    def _is_late(self, batch: Batch) -> bool:
+    def _is_late(self, batch: CopyBatch) -> bool:
         """Whether the program may run again before the batch is copied."""
 
     @abstractmethod
@@ -216,7 +217,7 @@ class Stager(ABC):
         assert self.buffer is not None
         return self.buffer
 
-    def _copy(self, batch: Batch, targets: list[Tensor], *, beside: bool) -> None:
+    def _copy(self, batch: CopyBatch, targets: list[Tensor], *, beside: bool) -> None:
         """Make or enqueue a batch."""
         if self._is_stopped or (views := self._views.get(batch)) is None:
             return

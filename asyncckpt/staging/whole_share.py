@@ -15,7 +15,7 @@ from asyncckpt.format.pieces import State
 from asyncckpt.interrupts import always
 from asyncckpt.staging import cuda, host_memory
 from asyncckpt.staging.buffers import Buffer
-from asyncckpt.staging.copies import Batch
+from asyncckpt.staging.copies import CopyBatch
 from asyncckpt.staging.plan import BufferPlan
 from asyncckpt.staging.stager import Stager
 
@@ -38,7 +38,7 @@ class WholeShare(Stager):
         on_host = [batch for batch in self._batches.all if not batch.is_on_gpu]
         self._now = [batch for batch in on_host if not batch.is_deferred]
         self._deferred = [batch for batch in on_host if batch.is_deferred]
-        self._targets: dict[Batch, list[Tensor]] = {}
+        self._targets: dict[CopyBatch, list[Tensor]] = {}
         self._ahead = set(self.order)  # the files that may be written during the call
         if self._is_long and not _has_spare_cores():
             self._ahead = _smallest_files(plan)
@@ -64,17 +64,17 @@ class WholeShare(Stager):
         # The writer takes the GIL from the call, which pays only beside long copies.
         return sum(batch.nbytes for batch in self._now) > shards.FILE_BYTES
 
-    def _is_late(self, batch: Batch) -> bool:
+    def _is_late(self, batch: CopyBatch) -> bool:
         return batch.is_deferred
 
     def _start(self) -> None:
         buffer, plan = self._buffer, self.plan
-        if buffer.views is None or buffer.views[0] is not plan:
-            buffer.views = None
+        if buffer.plan is not plan:
+            buffer.plan = None  # in case of an interrupt among the headers
             for shard, start in plan.files:
                 buffer.bytes[start : start + len(shard.header)] = shard.header
-            buffer.views = plan, self._batches.targets(buffer)
-        self._targets = buffer.views[1]
+            buffer.plan = plan
+        self._targets = self._batches.targets(buffer)
         # GPUs first, so that their copies run while the CPU makes its own.
         on_gpu = [batch for batch in self._batches.all if batch.is_on_gpu]
         for batch in (each for each in on_gpu if not each.is_deferred):
@@ -99,14 +99,14 @@ class WholeShare(Stager):
         shard, start = self.plan.files[number]
         return self._buffer.bytes[start : start + shard.size]
 
-    def _copy_now(self, batches: list[Batch]) -> None:
+    def _copy_now(self, batches: list[CopyBatch]) -> None:
         """Copy those that are not copied yet. A signal handler may call it again."""
         with always(partial(setattr, self, "_call_is_copying", self._call_is_copying)):
             self._call_is_copying = True
             for batch in batches:
                 self._copy_in_place(batch)
 
-    def _copy_in_place(self, batch: Batch) -> None:
+    def _copy_in_place(self, batch: CopyBatch) -> None:
         self._copy(batch, self._targets.get(batch, []), beside=batch.is_deferred)
         if self._views.keys().isdisjoint(self._batches.of_file[batch.file]):
             self._filled[batch.file].set()

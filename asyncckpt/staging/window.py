@@ -16,7 +16,7 @@ from asyncckpt.format.pieces import State
 from asyncckpt.format.regions import whole
 from asyncckpt.staging import cuda, pinning
 from asyncckpt.staging.buffers import Buffer, pool
-from asyncckpt.staging.copies import Batch
+from asyncckpt.staging.copies import CopyBatch
 from asyncckpt.staging.plan import BufferPlan
 from asyncckpt.staging.stager import Stager
 
@@ -84,11 +84,11 @@ class Window(Stager):
     def _is_long(self) -> bool:
         return True
 
-    def _is_late(self, batch: Batch) -> bool:
+    def _is_late(self, batch: CopyBatch) -> bool:
         return True
 
     def _start(self) -> None:
-        self._buffer.views = None, None  # It is in use, and holds no plan's headers.
+        self._buffer.plan = self.plan
         for device in {batch.device for batch in self._batches.all if batch.is_on_gpu}:
             cuda.follow_training(device)
 

@@ -10,7 +10,7 @@ from torch import nn, optim
 from asyncckpt import AsyncCheckpointer
 from asyncckpt.save import plan
 from asyncckpt.staging.buffers import pool
-from asyncckpt.staging.copies import Batch
+from asyncckpt.staging.copies import CopyBatch
 from tests.resume.harness import Job
 from tests.support.ranks import run_ranks
 
@@ -22,7 +22,7 @@ def is_planned_ahead(checkpointer, step):
     with (
         mock.patch.object(plan, "make_plan", wraps=plan.make_plan) as make_plan,
         mock.patch.object(
-            Batch, "targets", autospec=True, side_effect=Batch.targets
+            CopyBatch, "targets", autospec=True, side_effect=CopyBatch.targets
         ) as targets,
     ):
         checkpointer.save(1).result()

@@ -101,7 +101,7 @@ def test_warming_starts_afresh_when_the_job_turns_out_larger(monkeypatch):
 
 
 def test_another_handle_warms_no_second_buffer_beside_a_save_in_flight(mapped):
-    pool.acquire(MIB).views = "of the save"
+    pool.acquire(MIB).plan = "of the save"
     pool.warm(MIB, CPU)
     assert len(mapped) == 1
 
