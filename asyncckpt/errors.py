@@ -45,7 +45,10 @@ class CommitUnknownError(StorageError):
 
 
 class OutageError(StorageError):
-    """The store is down, and ``max_outage`` has not run out. The name is not public."""
+    """A fault that costs a save, but not the job. The name is not public.
+
+    The store is down within ``max_outage``, or the local tier has lost a file.
+    """
 
 
 class OutageAtCommitError(OutageError, CommitUnknownError):

@@ -75,8 +75,7 @@ class Saves:
         self._failures: list[Failure] = []
 
     def add_failure(self, failure: Failure) -> None:
-        if not failure.raised:
-            self._failures.append(failure)
+        self._failures.append(failure)
         self.last_failed = True
 
     def unreported_failures(self, *, with_lost: bool = False) -> list[Failure]:

@@ -84,7 +84,6 @@ class Union:
         self.tensors: list[TensorInfo] = []  # of the staged components
         self.exports: dict[str, dict[str, Any]] = {}
         self.unequal: list[str] = []
-        self.has_dropped = False
         self._by_id = _groups_in(holdings)
         self._numbers = {group: number for number, group in enumerate(groups)}
         for group in self._by_id.values():
@@ -206,7 +205,6 @@ class Union:
         first.set.actions[first.index] = SOLE
         for copy in others:
             copy.set.actions[copy.index] = DROPPED
-        self.has_dropped |= _count(name) > 1
         tensor = self._listed(first)
         if others:
             names = dict.fromkeys(n for copy in name.copies for n in _names_of(copy))
