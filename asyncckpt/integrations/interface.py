@@ -227,7 +227,7 @@ class Handle(AsyncCheckpointer):
     def join(self) -> None:
         """Block until no save is in flight, and raise none of their errors."""
         self._before_waiting()
-        self._run.join("The next save", patience=0)
+        self._run.join("The next save", give_up_after=0)
 
     def was_lost(self, pending: PendingSave) -> bool:
         """Wait as the next save would. Return whether an outage ended ``pending``."""

@@ -184,7 +184,7 @@ class Run:
             # Any of them may still be copying what we will overwrite. An outage of
             # another run's store must not hold this load up.
             for saves in run.all_saves:
-                saves.join("load()", patience=math.inf if run is self else 0)
+                saves.join("load()", give_up_after=math.inf if run is self else 0)
                 saves.remove_fence()
         local = self.local_saves(options)
         started, own = time.monotonic(), self.storage(options)
@@ -301,9 +301,9 @@ class Run:
                 logger.debug("No buffer was prepared: %r", error)
 
     @entry_point
-    def join(self, call: str, *, patience: float = math.inf) -> None:
+    def join(self, call: str, *, give_up_after: float = math.inf) -> None:
         for saves in self.all_saves:
-            saves.join(call, patience=patience, is_stall=True)
+            saves.join(call, give_up_after=give_up_after, is_stall=True)
 
     @entry_point
     def make_way(self) -> None:

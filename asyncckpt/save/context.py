@@ -99,18 +99,18 @@ class Saves:
         call: str,
         *,
         hurried: bool = False,
-        patience: float = math.inf,
+        give_up_after: float = math.inf,
         is_stall: bool = False,
     ) -> None:
         """Block until no save is in flight. Raise none of their errors.
 
-        After ``patience`` seconds, one that is sitting out an outage is given up.
+        One that is sitting out an outage is given up after ``give_up_after`` seconds.
         """
         if self.latest:
             if hurried:
                 self.latest.hurry(HURRIED_SECONDS)
-                patience = HURRIED_SECONDS
-            self.latest.join(call, patience, is_stall=is_stall)
+                give_up_after = HURRIED_SECONDS
+            self.latest.join(call, give_up_after, is_stall=is_stall)
 
     @property
     def staging_bytes(self) -> int:

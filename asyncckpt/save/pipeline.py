@@ -178,7 +178,7 @@ def _make_room(context: SaveContext, wanted: int) -> None:
         limit = context.options.host_memory
         if (limit and held + wanted > limit) or not host_memory.has_memory(wanted):
             for saves in context.all_saves:
-                saves.join("A save to another path", patience=0)
+                saves.join("A save to another path", give_up_after=0)
 
 
 def _finish(task: SaveTask) -> None:

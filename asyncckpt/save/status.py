@@ -19,7 +19,7 @@ LONG_WAIT_SECONDS = 30.0
 class Wait:
     call: str
     since: float
-    patience: float  # the seconds for which it will sit out an outage
+    give_up_after: float  # the seconds after which an outage costs the save
     pace: Pace
 
 
@@ -39,21 +39,21 @@ class SaveStatus:
     def blocks_training(self) -> bool:
         """Whether a call is waiting that would rather lose this save to an outage."""
         now, follower = time.monotonic(), self.follower
-        return any(now >= wait.since + wait.patience for wait in self.waits.copy()) or (
-            follower is not None and follower.blocks_training
-        )
+        return any(
+            now >= wait.since + wait.give_up_after for wait in self.waits.copy()
+        ) or (follower is not None and follower.blocks_training)
 
     def end(self) -> None:
         self.ended = self.ended or time.monotonic()
 
     @contextmanager
     def awaited(
-        self, call: str, *, patience: float = math.inf, is_stall: bool = False
+        self, call: str, *, give_up_after: float = math.inf, is_stall: bool = False
     ) -> Iterator[None]:
         """Enclose a wait. With ``is_stall``, it counts as a cost of this save."""
         now = time.monotonic()
         pace = Pace(now + LONG_WAIT_SECONDS, LONG_WAIT_SECONDS)
-        wait = Wait(call, now, patience, pace)
+        wait = Wait(call, now, give_up_after, pace)
         with always(lambda: self.waits.discard(wait)):
             self.waits.add(wait)
             yield

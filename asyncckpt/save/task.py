@@ -73,7 +73,7 @@ class SaveTask:
         self._landing_ended, self._has_landed = Flag(), False
         self._what = "a local save of step {}" if context.is_local_only else "save({})"
         self._is_followed = self._is_given_up = False
-        self._patience = math.inf  # with an outage, while training waits for the copies
+        self._give_up_after = math.inf  # in an outage, while training awaits the copies
         self._caller = threading.get_ident()
         self._thread = Task(_THREAD, lambda: self._run(work))
 
@@ -99,7 +99,7 @@ class SaveTask:
         # nothing if training has ended, or has not moved since the last was given up.
         is_repeat = self.step == self._saves.outage.lost_step
         if staged.plan.slot_bytes and not (self.context.options.is_last or is_repeat):
-            self._patience = 0
+            self._give_up_after = 0
         self._finish_copying(staged)
 
     def _finish_copying(self, staged: Staged) -> None:
@@ -164,12 +164,14 @@ class SaveTask:
         # A save that drains is long over its copies, and holds nobody up.
         if self.outcome.known.is_set() or self._has_landed:
             return nullcontext()
-        return self.status.awaited(call, patience=self._patience, is_stall=is_stall)
+        return self.status.awaited(
+            call, give_up_after=self._give_up_after, is_stall=is_stall
+        )
 
     def await_outcome(self, call: str, *, is_stall: bool = False) -> None:
         """Wait as a later save does, which takes this one's place in an outage."""
         if not self.outcome.known.is_set():
-            with self.status.awaited(call, patience=0, is_stall=is_stall):
+            with self.status.awaited(call, give_up_after=0, is_stall=is_stall):
                 self.outcome.known.wait()
 
     def await_landing(self, call: str, *, is_stall: bool = False) -> None:
@@ -184,7 +186,7 @@ class SaveTask:
         if before := self._before:
             before.hurry(seconds)
 
-    def join(self, call: str, patience: float, *, is_stall: bool) -> None:
+    def join(self, call: str, give_up_after: float, *, is_stall: bool) -> None:
         """Block until this save and all before it are over.
 
         Each has its deadlines, but ``on_commit`` may take as long as it needs.
@@ -192,7 +194,7 @@ class SaveTask:
         refuse_inside_on_commit()
         self.start()
         is_stall &= not self._thread.is_over
-        with self.status.awaited(call, patience=patience, is_stall=is_stall):
+        with self.status.awaited(call, give_up_after=give_up_after, is_stall=is_stall):
             while not self._thread.join(self._storage.timeout):
                 if self.outcome.known.is_set() and self._saves.history.in_use:
                     logger.warning("Still waiting for on_commit to return.")
