@@ -19,7 +19,8 @@ from asyncckpt.log import logger
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import Commit, Folder, newest_first
 from asyncckpt.tier.choice import Candidate, Choice, Inventory, choose, parsed
-from asyncckpt.tier.exchange import TIER_ERRORS, Exchange
+from asyncckpt.tier.errors import TIER_ERRORS
+from asyncckpt.tier.exchange import Exchange
 from asyncckpt.tier.placement import Placement
 from asyncckpt.tier.state import Tier
 

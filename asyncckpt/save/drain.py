@@ -13,9 +13,11 @@ from asyncckpt.format.names import attachment_path
 from asyncckpt.save.attachments import store_files
 from asyncckpt.save.landing import Landed
 from asyncckpt.save.write import ShardWriter
+from asyncckpt.staging.spare import SpareBuffers
 from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import in_parallel
-from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, SpareBuffers
+from asyncckpt.tier.errors import TIER_ERRORS
+from asyncckpt.tier.exchange import Exchange
 
 
 class Drain:

@@ -30,7 +30,8 @@ from asyncckpt.save.joining import agree_on_share
 from asyncckpt.save.reuse import PreviousShards
 from asyncckpt.save.write import Ack, ShardWriter, Share
 from asyncckpt.storage.for_save import SaveStorage
-from asyncckpt.tier.exchange import TIER_ERRORS, Exchange
+from asyncckpt.tier.errors import TIER_ERRORS
+from asyncckpt.tier.exchange import Exchange
 from asyncckpt.tier.placement import Placement
 from asyncckpt.tier.state import Descent, Tier
 

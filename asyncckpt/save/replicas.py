@@ -8,8 +8,9 @@ from msgspec import Struct
 from asyncckpt.format import hashes
 from asyncckpt.format.manifest import Attachment, IndexFile, ShardFile, shards_in
 from asyncckpt.save.write import Ack
+from asyncckpt.staging.spare import SpareBuffers
 from asyncckpt.threads import in_parallel
-from asyncckpt.tier.exchange import Exchange, SpareBuffers
+from asyncckpt.tier.exchange import Exchange
 from asyncckpt.tier.placement import Placement
 from asyncckpt.tier.state import Tier
 

@@ -18,8 +18,10 @@ from asyncckpt.format.names import Attempt
 from asyncckpt.log import Pace, logger, size_text
 from asyncckpt.metrics import Metrics
 from asyncckpt.staging import host_memory
+from asyncckpt.staging.spare import SpareBuffers
 from asyncckpt.storage import Location
-from asyncckpt.tier.exchange import TIER_ERRORS, Exchange, SpareBuffers
+from asyncckpt.tier.errors import TIER_ERRORS
+from asyncckpt.tier.exchange import Exchange
 from asyncckpt.tier.folder import NodeFolder, location_for
 from asyncckpt.tier.placement import Node, Placement, nodes_of
 

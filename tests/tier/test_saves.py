@@ -17,8 +17,8 @@ from asyncckpt.distributed.peers import job_store
 from asyncckpt.staging.buffers import pool
 from asyncckpt.storage import Storage
 from asyncckpt.storage.local import LocalBackend
-from asyncckpt.tier.exchange import Exchange
 from asyncckpt.tier.folder import NodeFolder
+from asyncckpt.tier.server import FileServer
 from tests.faults.job import from_all, on_rank_0, outcome_of, whole_steps
 from tests.faults.test_interrupts import our_threads
 from tests.runtime.helpers import logged
@@ -265,7 +265,7 @@ def a_folder_that_is_wiped_under_the_job_is_made_again(root):
 @scene
 def a_silent_peer_is_waited_for_once(root):
     cluster = Cluster(root)
-    deaf = mock.patch.object(Exchange, "_listen")
+    deaf = mock.patch.object(FileServer, "_listen")
     counted = mock.patch.object(
         Link, "__init__", autospec=True, side_effect=Link.__init__
     )

@@ -20,7 +20,8 @@ from asyncckpt.load.sources.ours import Reader
 from asyncckpt.storage import NoSuchFile, ShortRead, Storage
 from asyncckpt.storage.catalog import folder_of
 from asyncckpt.tier.choice import Candidate
-from asyncckpt.tier.exchange import Exchange, NoCopy
+from asyncckpt.tier.errors import NoCopy
+from asyncckpt.tier.exchange import Exchange
 
 _NODE, _PEERS, _RUN = range(3)
 # A read from memory only takes a core. Many more threads would fight over the GIL.
