@@ -44,7 +44,7 @@ class Stager(ABC):
         self.replicas = ReplicaSample([])
         self.stall = 0.0  # seconds that training lost after `save` had returned
         self._batches = batches_of(plan, state.sources)
-        # of the copies still to be made
+        # The live side of the copies that are still to be made.
         self._views: dict[CopyBatch, list[Tensor]] = {}
         # For each file: whether its copies are made or enqueued, and those enqueued.
         self._filled = [Flag() for _ in plan.files]
@@ -72,9 +72,7 @@ class Stager(ABC):
             self._in_call = changes.Versions(_unfenced_weights(state))
         with torch.no_grad():
             self.replicas = ReplicaSample(state.replicas)
-            cuda.await_offloads(
-                state.sources
-            )  # before it could wait for our own copies
+            cuda.await_offloads(state.sources)  # first, or it would await our copies
             for batch in batches.all:
                 views = batch.views(state.sources, detached=self._is_late(batch))
                 self._views[batch] = views
