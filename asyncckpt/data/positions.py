@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from asyncckpt.data import identity, schema
+from asyncckpt.data.driven import DrivenLoader
 from asyncckpt.data.loaders import LoaderView
+from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.data.schema import LoaderPosition
 from asyncckpt.data.tracker import Batches, LoaderTracker, beginning
 from asyncckpt.errors import UsageError
@@ -85,6 +89,20 @@ class Positions:
                 logger.warning("%s", note)
         tracker.claimed = True
         return Batches(tracker, loader, epochs)
+
+    def drive(
+        self, loaders: Sequence[object], device: torch.device
+    ) -> list[DrivenLoader]:
+        """Follow a trainer's loaders, which are known by their order."""
+        driven = []
+        for index, loader in enumerate(loaders):
+            tracker = self._for_prepared(LoaderView(loader), index, len(loaders))
+            for note in tracker.bind(loader):
+                if not note.endswith(SAME_SAMPLE):
+                    logger.warning("%s", note)
+            tracker.claimed = True
+            driven.append(DrivenLoader(tracker, loader, device))
+        return driven
 
     def give_to(self, loader: object) -> list[str] | None:
         """Give a loaded position to a loader that is known to stand for the saved one.

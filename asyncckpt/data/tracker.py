@@ -18,7 +18,7 @@ from asyncckpt.data.stream import EpochStream
 from asyncckpt.errors import UsageError
 
 T = TypeVar("T")
-_END: Any = object()
+END: Any = object()
 
 
 def _nobody() -> None:
@@ -69,6 +69,10 @@ class LoaderTracker:
         self.origin: LoaderPosition | None = None
         #: The dataset's fingerprint from before it was read.
         self.data: str | None = None
+        #: Whether it gives the loader's parts the number of each epoch.
+        self.sets_epoch = True
+        #: The position to save, while a trainer has read beyond it.
+        self.pinned: LoaderPosition | None = None
         self._read = False
         self._open: tuple[LoaderView, EpochStream, Iterator[Any]] | None = None
 
@@ -110,7 +114,7 @@ class LoaderTracker:
         loader = self.loader()
         self._close()
         self.place, self.restored = place.copy(), True
-        self.claimed, self.driver = False, _nobody
+        self.claimed, self.driver, self.pinned = False, _nobody, None
         return [] if loader is None else self._fit(LoaderView(loader))
 
     def _fit(self, view: LoaderView) -> list[str]:
@@ -131,6 +135,8 @@ class LoaderTracker:
         return notes
 
     def snapshot(self) -> LoaderPosition:
+        if self.pinned:
+            return self.pinned
         place: LoaderPosition = {**self.place, "held": self.is_held}
         if self.data:
             place["data"] = self.data
@@ -161,26 +167,28 @@ class LoaderTracker:
                 view.enter()
 
     def advance(self, loader: Any) -> Any:
-        """Return the next batch, or `_END` as the position enters the next epoch."""
+        """Return the next batch, or `END` as the position enters the next epoch."""
         try:
-            batch = next(self._open[2], _END) if self._open else self._begin(loader)
+            batch = next(self._open[2], END) if self._open else self._begin(loader)
         except BaseException:
             self._suspend()  # accelerate's generator is dead, but the position is good
             raise
-        place = self.place
-        if batch is _END or self._open is None:
-            if self._open and (stream := self._open[1]).has_reloaded:
-                stream.stateful.rewind(stream.stateful.capture())
-            self._open = None
-            place.update({"epoch": place["epoch"] + 1, "taken": 0, "ended": False})
-            place.update({"recut": False, "start": None, "mark": None})
-            if not self.restored:
-                place.update({"settings": {}, "carry": NO_CARRYOVER, "states": {}})
-            return _END
-        place["taken"] += 1
+        if batch is END or self._open is None:
+            self.end_epoch()
+            return END
+        self.place["taken"] += 1
         if self._open[0].looks_ahead and loader.end_of_dataloader:
-            place["ended"] = True
+            self.place["ended"] = True
         return batch
+
+    def end_epoch(self) -> None:
+        if self._open and (stream := self._open[1]).has_reloaded:
+            stream.stateful.rewind(stream.stateful.capture())
+        self._open, place = None, self.place
+        place.update({"epoch": place["epoch"] + 1, "taken": 0, "ended": False})
+        place.update({"recut": False, "start": None, "mark": None})
+        if not self.restored:
+            place.update({"settings": {}, "carry": NO_CARRYOVER, "states": {}})
 
     def _begin(self, loader: Any) -> Any:
         view, place = LoaderView(loader), self.place
@@ -189,27 +197,28 @@ class LoaderTracker:
         beyond = view.looks_ahead and total is not None and taken >= max(total, 1)
         if place["ended"] or beyond:
             view.count_epoch()
-            return _END
+            return END
         if isinstance(loader, Iterator) and self._read and self.restored:
             raise UsageError(
                 "batches() cannot go back in an iterator that it has read from. Call "
                 "batches() with a new one, or pass a loader or a list."
             )
         self._read = True
-        view.set_epoch(place["epoch"])
+        if self.sets_epoch:
+            view.set_epoch(place["epoch"])
         stream = EpochStream(view, place.copy(), restored=self.restored)
         batches: Iterator[Any]
         if view.looks_ahead:
             with view.reading(stream.open, resumed=taken > 0):
                 batches = iter(loader)
-                batch = next(batches, _END)
+                batch = next(batches, END)
             if stream.repeats_first:
-                batch = next(batches, _END)
-            elif batch is _END and taken:
+                batch = next(batches, END)
+            elif batch is END and taken:
                 view.count_epoch()  # accelerate does not count an empty one
         else:
             batches = stream.open()
-            batch = next(batches, _END)
+            batch = next(batches, END)
         self._open, self.restored = (view, stream, batches), False
         place.update({"recut": False, "start": None, "mark": None})
         return batch
@@ -252,7 +261,7 @@ class Batches(Generic[T]):
             tracker.hand_to(self)
         while epochs is None or tracker.place["epoch"] < epochs:
             batch: T = tracker.advance(self._loader)
-            if batch is not _END:
+            if batch is not END:
                 return batch
             if epochs is None and not left_over:
                 break
