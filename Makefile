@@ -27,7 +27,8 @@ test: $(VENV)/.test
 # The fault proofs and differential tests at full length, and those too slow for CI.
 test-long: $(VENV)/.test
 	ASYNCCKPT_LONG=1 $(PYTEST) --timeout=7200 tests/faults tests/differential \
-		tests/save/test_retention.py tests/load/test_damage.py tests/load/test_mutations.py $(ARGS)
+		tests/lightning tests/save/test_retention.py tests/load/test_damage.py \
+		tests/load/test_mutations.py $(ARGS)
 	$(PYTEST) -m long $(ARGS)
 
 # On a GPU machine, in the Python that is there: it needs only our core dependencies.

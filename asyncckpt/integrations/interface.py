@@ -11,8 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from asyncckpt import rng
 from asyncckpt.checkpointer import AsyncCheckpointer
+from asyncckpt.data.driven import DrivenLoader
 from asyncckpt.data.loaders import LoaderView
 from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.errors import (
@@ -23,6 +26,7 @@ from asyncckpt.errors import (
 )
 from asyncckpt.format import values
 from asyncckpt.format.attachments import program_files
+from asyncckpt.format.best import Best, score
 from asyncckpt.interrupts import finishes_cleanup
 from asyncckpt.load.checkpoint import Checkpoint, checkpoints_in, open_in
 from asyncckpt.load.fitting.models import LEFT_OUT
@@ -31,13 +35,17 @@ from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader, fetch_attachments
+from asyncckpt.load.sources.state_dicts import unwrapped_key
 from asyncckpt.load.sources.tier import TierReader
 from asyncckpt.log import logger
 from asyncckpt.runtime.outage_wait import waiting_out
 from asyncckpt.runtime.run import Due
+from asyncckpt.runtime.signals import signals_of
 from asyncckpt.save.attachments import LateFiles, Listing
 from asyncckpt.save.pending import PendingSave
 from asyncckpt.state.credentials import is_secret_key, without_secrets
+from asyncckpt.state.digest import digest_of
+from asyncckpt.state.job import Job
 from asyncckpt.state.sources import ExactMapping
 from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import newest_first
@@ -45,12 +53,14 @@ from asyncckpt.storage.catalog import newest_first
 __all__ = [
     "LEFT_OUT",
     "NO_POSITION",
+    "DrivenLoader",
     "Due",
     "ExactMapping",
     "Handle",
     "Listing",
     "Location",
     "SavedFiles",
+    "digest_of",
     "format_truncated",
     "is_secret_key",
     "is_storable",
@@ -58,6 +68,9 @@ __all__ = [
     "logger",
     "rng",
     "sampler_name",
+    "score",
+    "signals_of",
+    "unwrapped_key",
     "without_secrets",
 ]
 _FETCH_BYTES = 64 << 20
@@ -145,6 +158,12 @@ class Handle(AsyncCheckpointer):
         self._options = replace(self._options, save=save)
         return self
 
+    def as_last(self, is_last: bool) -> Self:
+        """Say whether the coming save ends the job, so that it waits out an outage."""
+        save = replace(self._options.save, is_last=is_last)
+        self._options = replace(self._options, save=save)
+        return self
+
     def loading_files(self, take: Callable[[SavedFiles], None]) -> Self:
         self._options = replace(
             self._options, take_files=lambda reader: take(SavedFiles(reader))
@@ -152,10 +171,10 @@ class Handle(AsyncCheckpointer):
         return self
 
     @finishes_cleanup
-    def has_commit(self) -> bool:
-        """Whether the run holds a checkpoint of ours, sound or not."""
+    def has_commit(self, path: str | None = None) -> bool:
+        """Whether the run, or ``path``, has a checkpoint of ours, sound or not."""
         try:
-            with self._reading() as storage:
+            with self._reading(path) as storage:
                 return next(newest_first(storage), None) is not None
         except CheckpointNotFoundError:
             return False
@@ -173,7 +192,7 @@ class Handle(AsyncCheckpointer):
             return [checkpoint.step for checkpoint in checkpoints_in(storage)]
 
     @finishes_cleanup
-    def open(self, path: str | None, step: int | None = None) -> Checkpoint:
+    def open(self, path: str | None, step: int | Best | None = None) -> Checkpoint:
         """As ``open_checkpoint``, by default in the run."""
         with self._reading(path) as storage:
             return open_in(storage, step)
@@ -194,9 +213,24 @@ class Handle(AsyncCheckpointer):
         with waiting_out(storage, self._options.save.max_outage) as patient:
             yield patient
 
+    def expect_late_metric(self) -> None:
+        """Leave it to the caller to warn that no save has ``keep_best``'s metric."""
+        self._run.saves.history.warned_of_metric = True
+
     def forget_position(self) -> None:
         """Have every loader start from its first epoch."""
         self._run.positions.forget()
+
+    def drive(self, loaders: list[Any], device: torch.device) -> list[DrivenLoader]:
+        """Follow loaders whose epochs the trainer begins and ends."""
+        return self._run.positions.drive(loaders, device)
+
+    def live_tensors(self) -> list[torch.Tensor]:
+        """This rank's weights, buffers and optimizer state."""
+        peers = self._run._peers(self._options)
+        job = Job(self._source, self._run.positions, peers.rank, peers.ranks)
+        weights = (each for param in job.params for each in (param.data, param.live))
+        return [*{id(each): each for each in weights}.values(), *job.optimizer_state]
 
     def give_position(self, loader: object) -> bool:
         """Fit the loaded position to ``loader``. Returns whether there was one."""

@@ -12,12 +12,13 @@ import asyncckpt
 from asyncckpt.cli.app import app
 from asyncckpt.cli.output import Exit
 from asyncckpt.data import Batches
-from asyncckpt.integrations import transformers
+from asyncckpt.integrations import lightning, transformers
 
 PINNED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
 # Programs are handed these, and never build one.
 RETURNED = asyncckpt.Checkpoint, asyncckpt.PendingSave, Batches
-OVERRIDES = {"get_resumed_dataloader"}  # Trainer's own
+# The frameworks' own methods.
+OVERRIDES = {"get_resumed_dataloader", "on_exception", "setup", "teardown"}
 
 
 def function_lines(name, function):
@@ -65,7 +66,8 @@ def command_lines(name, command):
 
 
 def surface():
-    for module, prefix in ((asyncckpt, ""), (transformers, "transformers.")):
+    prefixes = {asyncckpt: "", transformers: "transformers.", lightning: "lightning."}
+    for module, prefix in prefixes.items():
         for name in module.__all__:
             value = getattr(module, name)
             lines = class_lines if inspect.isclass(value) else function_lines

@@ -1,0 +1,41 @@
+"""What training has frozen, unfrozen or put in another mode since ``fit`` began.
+
+Only changes count as state. What the script sets at a launch stays its own choice.
+"""
+
+from __future__ import annotations
+
+from torch import nn
+
+from asyncckpt.integrations.interface import unwrapped_key
+
+_OF_MODULES = ("training", "track_running_stats")
+
+
+class Flags:
+    def __init__(self, root: nn.Module) -> None:
+        found: list[tuple[str, object, str]] = [
+            *((name, p, "requires_grad") for name, p in root.named_parameters()),
+            *(
+                (name, module, flag)
+                for name, module in root.named_modules()
+                for flag in _OF_MODULES
+                if flag in vars(module)
+            ),
+        ]
+        self._at_start = [
+            (unwrapped_key(f"{name}.{flag}"), obj, flag, getattr(obj, flag))
+            for name, obj, flag in found
+        ]
+
+    def state_dict(self) -> dict[str, bool]:
+        return {
+            name: now
+            for name, obj, flag, before in self._at_start
+            if (now := getattr(obj, flag)) != before
+        }
+
+    def load_state_dict(self, changed: dict[str, bool]) -> None:
+        for name, obj, flag, before in self._at_start:
+            if getattr(obj, flag) != (wanted := changed.get(name, before)):
+                setattr(obj, flag, wanted)
