@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from math import prod
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
@@ -89,6 +89,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     finite: bool | None = None  # of the trainable weights; None if they were not judged
     unequal: list[str] = []  # replicated weights whose copies were found to differ
     homes: list[int] = []  # if a component is staged, a rank for each set of tensors
+    keep_best: tuple[str, Literal["min", "max"]] | UnsetType = UNSET  # metric and mode
+    # The lineage's saves that the job went back on, by the names they were saved under.
+    abandoned: list[str] | UnsetType = UNSET
     # In the local tier: the identities of the saves to the run that it descends from.
     follows: (
         list[Annotated[str, Meta(pattern=r"^[0-9]{1,19}-[0-9a-f]{16}\Z")]] | UnsetType

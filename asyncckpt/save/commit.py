@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import prod
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from asyncckpt.errors import (
@@ -198,6 +198,7 @@ def build_manifest(
     requires = {feature for ack in acks for feature in ack.requires}
     if any(len(group) < len(acks) for group in union.groups):
         requires.add(STAGES)
+    best = staged.keep_best
     return Manifest(
         requires=sorted(requires),
         folder=attempt.folder,
@@ -220,6 +221,8 @@ def build_manifest(
             {name for ack in acks for name in ack.unequal}.union(union.unequal)
         ),
         finite=finite if any(ack.files.has_weights for ack in acks) else None,
+        keep_best=(best.metric, best.mode) if best else UNSET,
+        abandoned=list(staged.abandoned) or UNSET,
     )
 
 

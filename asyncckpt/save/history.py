@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from asyncckpt.format.names import Attempt
@@ -35,6 +35,9 @@ class History:
 
     lineage: str | None = None  # None until the first save, or a full load from the run
     seen: KnownFolders | None = None  # on rank 0, from its first load or save on
+    # On rank 0, the lineage's saves that a load went back on. Each manifest lists them,
+    # since a roll-back leaves no other trace once the steps have passed them again.
+    abandoned: tuple[str, ...] = ()
     # Folders that are damaged, or whose commit may yet land: not counted, not deleted.
     spared: set[str] = field(default_factory=set)
     # Folders that `on_commit` has yet to finish with: counted, but not deleted.
@@ -114,9 +117,19 @@ class History:
         self.lineage, self._last, self._is_resumed = lineage, None, False
         self.is_pruned, self.last_finite_hint = False, None
 
-    def resume(self, lineage: str, saved_as: str, seen: KnownFolders | None) -> None:
-        """Go on from a checkpoint of the run, which looked as ``seen`` at the load."""
+    def resume(
+        self,
+        lineage: str,
+        saved_as: str,
+        seen: KnownFolders | None,
+        abandoned: Collection[str] = (),
+    ) -> None:
+        """Go on from a checkpoint of the run, which looked as ``seen`` at the load.
+
+        ``abandoned`` is what that checkpoint's manifest lists.
+        """
         self.begin(lineage)
+        self.abandoned = _abandoned(saved_as, seen, set(abandoned)) if seen else ()
         self._is_resumed = True
         self._note_survey(seen)
         if seen:
@@ -136,3 +149,15 @@ class History:
         if seen and self.seen:  # This process's own earlier attempts may still land.
             seen.settled |= self.seen.settled
         self.seen = seen
+
+
+def _abandoned(loaded: str, seen: KnownFolders, before: set[str]) -> tuple[str, ...]:
+    """Return the run's saves of this lineage that ``loaded`` does not descend from."""
+    own, found = Attempt.parse(loaded), []
+    for name in sorted(seen.settled | seen.unfinished):
+        other = Attempt.parse(name)
+        if not (own and other and other.lineage == own.lineage):
+            continue
+        if name in before or (other.serial, other.step) > (own.serial, own.step):
+            found.append(name)
+    return tuple(found)

@@ -167,6 +167,8 @@ def _take_snapshot(task: SaveTask, metadata: bytes) -> None:
             waited,
             shortage,
             task.status,
+            keep_best=options.retention.best,
+            abandoned=saves.history.abandoned,
         )
     )
 

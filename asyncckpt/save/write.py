@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from asyncckpt.distributed import Rendezvous
 from asyncckpt.format import hashes
+from asyncckpt.format.best import Best
 from asyncckpt.format.manifest import (
     STAGES,
     Attachment,
@@ -93,6 +94,8 @@ class Staged:
     shortage: Shortage | None = None
     status: SaveStatus = field(default_factory=SaveStatus)
     stall: float = 0.0  # known once the stager is sealed
+    keep_best: Best | None = None
+    abandoned: tuple[str, ...] = ()  # as in `History`
 
 
 class ShardWriter:
