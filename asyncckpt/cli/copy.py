@@ -18,7 +18,7 @@ from asyncckpt.cli.options import (
     path_of,
 )
 from asyncckpt.cli.output import Exit, print_json, progress_bar, say, tell
-from asyncckpt.load.choice import open_source
+from asyncckpt.load.checkpoint import open_step
 from asyncckpt.load.sources.omissions import reader_notes, require_whole
 from asyncckpt.log import size_text
 from asyncckpt.save.copying.pipeline import copy_checkpoint
@@ -46,7 +46,7 @@ def copy(
     storage, place = open_storage(source, storage_options), Location.parse(target)
     options = parse_options(target_storage_options)
     run = storage.for_reading(place) if options is None else Storage(place, options)
-    reader = open_source(storage, step)
+    reader = open_step(storage, step)
     with reader.naming_damage():
         plain_metadata(reader.manifest)
         notes = reader_notes(reader)

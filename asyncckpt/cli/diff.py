@@ -17,7 +17,9 @@ from asyncckpt.cli.options import (
     is_foreign,
     is_selected,
     open_storage,
+    parse_options,
     path_of,
+    step_option,
 )
 from asyncckpt.cli.output import (
     Column,
@@ -30,10 +32,11 @@ from asyncckpt.cli.output import (
 )
 from asyncckpt.errors import UsageError, format_truncated
 from asyncckpt.load import choice
-from asyncckpt.load.choice import open_source
+from asyncckpt.load.checkpoint import open_step
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.verify import complete_crcs
+from asyncckpt.storage import Location
 
 if TYPE_CHECKING:
     from asyncckpt.cli.tally import Difference
@@ -55,21 +58,24 @@ def diff(
         ),
     ] = None,
     steps: Annotated[
-        list[int] | None,
-        typer.Option(
-            "--step",
-            min=0,
-            metavar="N",
-            help="Twice: the two steps. Once: that step of both runs, or of one run "
-            "against its newest.",
+        list[str] | None,
+        step_option(
+            "Twice: the two steps. Once: that step of both runs, or of one run "
+            "against its newest."
         ),
     ] = None,
     only: Only = None,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
+    other_storage_options: Annotated[
+        str | None,
+        typer.Option(metavar="JSON|FILE", help="For an OTHER that needs other ones."),
+    ] = None,
 ) -> Exit:
     """Compare two checkpoints bit for bit, whatever layouts saved them."""
-    first, second = _pair(path, other, steps or [], storage_options)
+    first, second = _pair(
+        path, other, steps or [], storage_options, other_storage_options
+    )
     with progress_bar("comparing") as progress:
         from asyncckpt.cli.compare import compare
 
@@ -106,17 +112,25 @@ def diff(
 
 
 def _pair(
-    path: str, other: str | None, steps: list[int], options: str | None
+    path: str,
+    other: str | None,
+    steps: list[str],
+    options: str | None,
+    other_options: str | None,
 ) -> tuple[CheckpointSource, CheckpointSource]:
     if len(steps) > 2:
         raise UsageError("Give --step twice at most.")
+    if other is None and parse_options(other_options) is not None:
+        raise UsageError("--other-storage-options is for a second path. Give one.")
     storage = open_storage(path, options)
-    first = open_source(storage, steps[0] if steps else None)
+    first = open_step(storage, steps[0] if steps else None)
     if other is not None:
+        if not other_options and _may_share(storage.location, Location.parse(other)):
+            other_options = options
         step = steps[-1] if steps else None
-        return first, open_source(open_storage(other, options), step)
+        return first, open_step(open_storage(other, other_options), step)
     if steps:
-        return first, open_source(storage, steps[1] if steps[1:] else None)
+        return first, open_step(storage, steps[1] if steps[1:] else None)
     if is_foreign(first):
         raise UsageError(
             f"Another tool saved {path_of(first)}. Give a second path, or --step."
@@ -128,6 +142,12 @@ def _pair(
         )
     newest, before = (Reader(storage, c.folder, c.manifest) for c in commits)
     return before, newest
+
+
+def _may_share(first: Location, other: Location) -> bool:
+    """One cloud's credentials must not go to another's client."""
+    are_azure = {first.protocol, other.protocol} <= {"az", "abfs", "abfss"}
+    return are_azure or first.shares_options_with(other)
 
 
 def _as_json(difference: Difference) -> dict[str, Any]:

@@ -9,12 +9,12 @@ import typer
 from asyncckpt.cli.options import (
     AsJson,
     PathArgument,
-    Step,
     StorageOptions,
     TargetStorageOptions,
     open_storage,
     parse_options,
     path_of,
+    step_option,
 )
 from asyncckpt.cli.output import (
     Column,
@@ -24,7 +24,8 @@ from asyncckpt.cli.output import (
     progress_bar,
     say,
 )
-from asyncckpt.load.choice import open_source
+from asyncckpt.errors import format_truncated
+from asyncckpt.load.checkpoint import open_step
 from asyncckpt.log import size_text
 from asyncckpt.storage import Location
 
@@ -36,7 +37,21 @@ def export(
     target: Annotated[
         str, typer.Argument(metavar="TARGET", help="Where to write: folder or URL.")
     ],
-    step: Step = None,
+    steps: Annotated[
+        list[str] | None,
+        step_option(
+            "The run's step N or its best, instead of its newest. Repeat it for the "
+            "mean of several."
+        ),
+    ] = None,
+    last: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="The mean of the last N, up to the newest or --step.",
+        ),
+    ] = None,
     model: Annotated[
         str, typer.Option(metavar="NAME", help="The model's name in the checkpoint.")
     ] = "model",
@@ -69,23 +84,24 @@ def export(
     options = parse_options(target_storage_options)
     if options is None and storage.location.is_local:
         options = parse_options(storage_options)
-    reader = open_source(storage, step)
-    step = reader.manifest.step
-    with progress_bar(f"step {step}") as progress:
-        from asyncckpt.exporting.pipeline import export_files, export_options
+    given = [open_step(storage, step) for step in steps or (None,)]
+    from asyncckpt.exporting.pipeline import choose, export_files, export_options
 
+    readers = choose(given, last)
+    sources = [{"path": path_of(r), "step": r.manifest.step} for r in readers[::-1]]
+    listed = format_truncated(source["step"] for source in sources)
+    what = f"the mean of steps {listed}" if len(readers) > 1 else f"step {listed}"
+    with progress_bar(what) as progress:
         asked = export_options(dtype, max_shard_size, original_format)
         sizes, notes = export_files(
-            reader, target, model, asked, overwrite, options, progress
+            readers, target, model, asked, overwrite, options, progress
         )
     if as_json:
         files = [{"path": file, "nbytes": size} for file, size in sizes.items()]
-        print_json(
-            {"path": path_of(reader), "step": step, "files": files, "notes": notes}
-        )
+        print_json({**sources[-1], "sources": sources, "files": files, "notes": notes})
         return Exit.FINE
     rows = [(file.rpartition("/")[2], size_text(size)) for file, size in sizes.items()]
     print_table(_COLUMNS, rows)
     say()
-    say(f"Exported {model} of step {step} to {place}")
+    say(f"Exported {model} of {what} to {place}")
     return Exit.FINE

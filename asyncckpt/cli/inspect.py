@@ -33,7 +33,7 @@ from asyncckpt.cli.output import (
 from asyncckpt.errors import UsageError, format_truncated
 from asyncckpt.format.manifest import Manifest, Saved
 from asyncckpt.format.pieces import TensorInfo, component_of
-from asyncckpt.load.choice import open_source
+from asyncckpt.load.checkpoint import open_step
 from asyncckpt.load.sources.omissions import reader_notes
 from asyncckpt.log import size_text
 
@@ -65,7 +65,7 @@ def inspect(
     storage_options: StorageOptions = None,
 ) -> Exit:
     """Show what a checkpoint holds. It reads no weights."""
-    reader = open_source(open_storage(path, storage_options), step)
+    reader = open_step(open_storage(path, storage_options), step)
     manifest = reader.manifest
     with reader.naming_damage():
         report = summary(path_of(reader), manifest)
@@ -153,7 +153,7 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, Any]]:
     for number, (key, value) in enumerate(report["metadata"].items()):
         facts.append(("" if number else "metadata", f"{key} = {value_text(value)}"))
     if report["hook_files"]:
-        facts.append(("hook files", format_truncated(report["hook_files"])))
+        facts.append(("other files", format_truncated(report["hook_files"])))
     return facts + [("note", note) for note in report["notes"]]
 
 

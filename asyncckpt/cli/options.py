@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
@@ -21,6 +22,21 @@ _FOR_OTHERS = (
     "`asyncckpt inspect` shows that, and `asyncckpt copy` turns it into one of ours."
 )
 
+
+def step_option(help: str) -> Any:
+    """``--step``, whose values are numbers or "best" once they are parsed."""
+    return typer.Option("--step", parser=_parse_step, metavar="N|best", help=help)
+
+
+def _parse_step(text: str) -> int | str:
+    if text == "best":
+        return text
+    with suppress(ValueError):
+        if (step := int(text)) >= 0:
+            return step
+    raise typer.BadParameter(f"give a whole number from 0 on, or best, not {text!r}.")
+
+
 PathArgument = Annotated[
     str,
     typer.Argument(
@@ -29,10 +45,7 @@ PathArgument = Annotated[
     ),
 ]
 Step = Annotated[
-    int | None,
-    typer.Option(
-        "--step", min=0, metavar="N", help="The run's step N, instead of its newest."
-    ),
+    str | None, step_option("The run's step N or its best, instead of its newest.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for a program.")]
 Only = Annotated[

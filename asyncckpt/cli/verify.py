@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
-import typer
-
 from asyncckpt.cli.metadata import plain_metadata
 from asyncckpt.cli.options import (
     AsJson,
@@ -16,6 +14,7 @@ from asyncckpt.cli.options import (
     StorageOptions,
     open_storage,
     path_of,
+    step_option,
 )
 from asyncckpt.cli.output import (
     Column,
@@ -32,6 +31,7 @@ from asyncckpt.errors import (
     UsageError,
     format_truncated,
 )
+from asyncckpt.load.best import open_best
 from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.omissions import reader_notes
@@ -41,7 +41,7 @@ from asyncckpt.load.verify import ValueCheck
 from asyncckpt.load.verify import verify as verify_bytes
 from asyncckpt.log import size_text
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import Commit, newest_first
+from asyncckpt.storage.catalog import CheckpointGone, Commit, newest_first
 
 _COLUMNS = (
     Column("STEP", right=True),
@@ -60,15 +60,18 @@ class _Save(NamedTuple):
 def verify(
     path: PathArgument,
     step: Annotated[
-        int | None,
-        typer.Option("--step", min=0, metavar="N", help="Only the run's step N."),
+        str | None, step_option("Only the run's step N, or its best.")
     ] = None,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> Exit:
     """Check every byte and value of a checkpoint, or of each one in a run."""
     storage = open_storage(path, storage_options)
-    saves = _saves(storage, step)
+    if step == "best":
+        best = open_best(storage)
+        saves = [_Save(path_of(best), best.manifest.step, lambda: best)]
+    else:
+        saves = _saves(storage, None if step is None else int(step))
     results = []
     for number, save in enumerate(saves, 1):
         name = (
@@ -142,9 +145,11 @@ def _check(save: _Save, label: str, *, is_one_of_many: bool) -> dict[str, Any]:
         return result | {"state": "damaged", "problem": str(error)}
     except NewerFormatError as error:
         return result | {"state": "newer", "problem": str(error)}
+    except CheckpointGone as error:
+        return result | {"state": "gone", "problem": str(error)}
     except CheckpointNotFoundError as error:
-        if save.step is not None:  # A running job's retention has deleted it.
-            return result | {"state": "gone"}
+        if save.step is not None:  # It is one node's part of a local checkpoint.
+            return result | {"state": "gone", "problem": str(error)}
         if not is_one_of_many:
             raise
         return result | {"state": "damaged", "problem": str(error)}

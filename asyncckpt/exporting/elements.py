@@ -5,15 +5,16 @@ Only a cast or a conversion imports torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import tee
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from asyncckpt.exporting.plan import ExportedTensor
 from asyncckpt.format.conversion import Weight
 from asyncckpt.format.dtypes import ITEMSIZE, carrier, is_float, torch_dtype
+from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.regions import Box, Region, whole
 from asyncckpt.load import windows
 from asyncckpt.load.sources.base import CheckpointSource
@@ -23,25 +24,72 @@ if TYPE_CHECKING:
 
     from asyncckpt.exporting.convert import Later
 
+Asked = tuple[str, Region]  # a weight's key in the model, and a region of it
+
+
+class Part(NamedTuple):
+    """The elements of a region, row-major."""
+
+    data: memoryview
+    dtype: str
+
+
+class WeightReader(Protocol):
+    """Gives a model's weights: those of one checkpoint, or the mean of several."""
+
+    window_bytes: int
+
+    def itemsize(self, key: str) -> int:
+        """Return how much of a window each element of this weight takes."""
+
+    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[Part]]:
+        """Yield each window's parts, checked. They last until the next window's."""
+
+    def warnings(self) -> list[str]:
+        """Return what the user should know of all that was read."""
+
+
+class SingleReader:
+    def __init__(
+        self, source: CheckpointSource, tensors: dict[str, TensorInfo]
+    ) -> None:
+        self._source, self._tensors = source, tensors
+        self.window_bytes = windows.window_for(source)
+
+    def itemsize(self, key: str) -> int:
+        return ITEMSIZE[self._tensors[key].dtype]
+
+    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[Part]]:
+        planned, ahead = tee(
+            [(self._tensors[key], region) for key, region in each] for each in asked
+        )
+        reads = windows.read_ahead(self._source, ahead)
+        for read, wanted in zip(reads, planned, strict=True):
+            yield [Part(d, t.dtype) for d, (t, _) in zip(read, wanted, strict=True)]
+
+    def warnings(self) -> list[str]:
+        return []
+
 
 class Elements:
-    def __init__(self, reader: CheckpointSource) -> None:
-        self._reader, self._window_bytes = reader, windows.window_for(reader)
+    def __init__(self, reader: WeightReader) -> None:
+        self._reader, self._window_bytes = reader, reader.window_bytes
         self.overflowed: dict[str, None] = {}  # the tensors whose cast made infinities
 
     def of(self, entries: Sequence[ExportedTensor]) -> Iterator[memoryview]:
         """Yield the entries' bytes, checked and cast. A part lasts until the next."""
         planned, ahead = tee(self._windows(entries))
-        reads = windows.read_ahead(self._reader, (each.wanted for each in ahead))
+        reads = self._reader.read(each.wanted for each in ahead)
         for read, window in zip(reads, planned, strict=True):
             window.read = read
             for part in window.parts:
                 yield part()
+            window.read = []  # or its cycles would hold the memory until a collection
 
     def _windows(self, entries: Sequence[ExportedTensor]) -> Iterator[_Window]:
         grains = list(map(self._grain, entries))
         sizes = (
-            (prod(entry.shape) // grain, grain * _itemsize(entry))
+            (prod(entry.shape) // grain, grain * self._itemsize(entry))
             for entry, grain in zip(entries, grains, strict=True)
         )
         for stretches in windows.cut(sizes, self._window_bytes):
@@ -55,46 +103,47 @@ class Elements:
         if isinstance(entry.step, Weight):
             return 1
         slices = (prod(entry.shape[dim:]) for dim in range(len(entry.shape)))
-        most = self._window_bytes // _itemsize(entry)
+        most = self._window_bytes // self._itemsize(entry)
         return next((numel for numel in slices if 0 < numel <= most), 1)
+
+    def _itemsize(self, entry: ExportedTensor) -> int:
+        return max(map(self._reader.itemsize, entry.sources))
 
 
 class _Window:
     """Once what is ``wanted`` has been ``read``, the ``parts`` give their bytes."""
 
     def __init__(self, overflowed: dict[str, None]) -> None:
-        self.wanted: list[windows.Wanted] = []
-        self.read: list[memoryview] = []
+        self.wanted: list[Asked] = []
+        self.read: list[Part] = []
         self.parts: list[Callable[[], memoryview]] = []
         self._overflowed = overflowed
 
     def ask(self, entry: ExportedTensor, start: int, stop: int) -> None:
         region, step = whole(entry.shape).between(start, stop), entry.step
-        if not isinstance(step, Weight):
-            from asyncckpt.exporting.convert import Converter
-
-            dtype = torch_dtype(carrier(entry.dtype))
-            converter = Converter(partial(self._ask_box, entry), dtype)
-            made = [converter.box(step, box) for box in region.boxes()]
-        elif entry.sources[step.name].dtype != entry.dtype:
-            made = [self._ask_region(entry, step.name, region)]
-        else:
-            number = len(self.wanted)
-            self.wanted.append((entry.sources[step.name], region))
-            self.parts.append(lambda: self.read[number])
+        if isinstance(step, Weight):
+            self.parts.append(partial(self._bytes, entry, len(self.wanted)))
+            self.wanted.append((step.name, region))
             return
+        from asyncckpt.exporting.convert import Converter
+
+        dtype = torch_dtype(carrier(entry.dtype))
+        converter = Converter(partial(self._ask_box, entry), dtype)
+        made = [converter.box(step, box) for box in region.boxes()]
         self.parts += [partial(_bytes_of, part) for part in made]
 
     def _ask_box(self, entry: ExportedTensor, name: str, box: Box) -> Later:
-        flat = self._ask_region(entry, name, Region(*box, 0, prod(box[1])))
-        return lambda: flat().view(box[1])
+        number = len(self.wanted)
+        self.wanted.append((name, Region(*box, 0, prod(box[1]))))
+        return lambda: self._take(entry, number).view(box[1])
 
-    def _ask_region(self, entry: ExportedTensor, name: str, region: Region) -> Later:
-        self.wanted.append((entry.sources[name], region))
-        return partial(self._take, entry, len(self.wanted) - 1)
+    def _bytes(self, entry: ExportedTensor, number: int) -> memoryview:
+        if self.read[number].dtype == entry.dtype:
+            return self.read[number].data
+        return _bytes_of(partial(self._take, entry, number))
 
     def _take(self, entry: ExportedTensor, number: int) -> Tensor:
-        part = windows.as_tensor(self.read[number], self.wanted[number][0].dtype)
+        part = windows.as_tensor(*self.read[number])
         cast = part.to(torch_dtype(entry.dtype))
         if cast is not part and is_float(entry.dtype) and _overflows(part, cast):
             self._overflowed[entry.name] = None
@@ -106,10 +155,6 @@ def _bytes_of(part: Later) -> memoryview:
     # A single element may keep any stride, and then has no view as bytes.
     flat = tensor.as_strided((tensor.numel(),), (1,))
     return flat.view(torch_dtype("uint8")).numpy().data
-
-
-def _itemsize(entry: ExportedTensor) -> int:
-    return max(ITEMSIZE[tensor.dtype] for tensor in entry.sources.values())
 
 
 def _overflows(part: Tensor, cast: Tensor) -> bool:

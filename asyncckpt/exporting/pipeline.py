@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from asyncckpt.errors import (
-    DamagedCheckpointError,
-    StorageError,
     UsageError,
     bytes_of,
+    flag_of,
     format_truncated,
+    whole_number,
 )
-from asyncckpt.exporting.elements import Elements
+from asyncckpt.exporting.elements import Elements, SingleReader, WeightReader
 from asyncckpt.exporting.find import find_model
+from asyncckpt.exporting.members import (
+    Member,
+    adapter_warnings,
+    leader,
+    newest_first,
+    pair_tensors,
+)
 from asyncckpt.exporting.plan import ExportOptions, ExportPlan, plan_export
-from asyncckpt.exporting.target import old_files, open_target, remove_old
+from asyncckpt.exporting.target import Target, open_target
+from asyncckpt.exporting.tokenizer import tokenizer_files
+from asyncckpt.exporting.write import write_files
 from asyncckpt.format.dtypes import is_float
+from asyncckpt.format.manifest import Saved
+from asyncckpt.load.ancestors import with_ancestors
 from asyncckpt.load.checkpoint import Checkpoint, reader_of
 from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.omissions import reader_notes, require_whole
-from asyncckpt.load.verify import ByteCount, Progress, complete_crcs
+from asyncckpt.load.verify import Progress, complete_crcs
 from asyncckpt.log import logger
 from asyncckpt.storage import Location, Storage
-from asyncckpt.storage.drafts import open_drafts
 
 if TYPE_CHECKING:
     import torch
 
-_FLUSH_BYTES = 16 << 20
+_Given = Checkpoint | str | os.PathLike[str]
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
 def export(
-    checkpoint: Checkpoint | str | os.PathLike[str],
+    checkpoint: _Given | Sequence[_Given],
     target: str | os.PathLike[str],
     *,
     model: str = "model",
@@ -47,15 +55,17 @@ def export(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     original_format: bool = False,
+    last: int | None = None,
 ) -> list[str]:
     """Write one model's weights as safetensors, and return the files' paths.
 
-    A config is added where the model had one, and a PEFT model becomes an adapter. It
-    blocks, needs no process group, and holds only a window of the weights in memory.
+    A config and a tokenizer are added where the checkpoint has them, and a PEFT model
+    becomes an adapter. It blocks, needs no process group, and holds only a window of
+    the weights in memory. A failure leaves nothing behind.
 
     Args:
         checkpoint: A ``Checkpoint``, or the path of one, which may be another tool's.
-            A run's path means its newest.
+            A run's path means its newest. A list gives the mean of their weights.
         target: A folder or fsspec URL.
         model: The model's name in the checkpoint, such as ``model_1``. It may
             also name an average of a model's weights, or an object that wraps a model.
@@ -67,27 +77,48 @@ def export(
             same kind of store takes those that ``checkpoint`` was opened with.
         original_format: Give the names and shapes that transformers'
             ``save_pretrained`` writes, such as one tensor for each expert.
+        last: Write the mean of this many: ``checkpoint``, and those before it in the
+            same training.
     """
-    if isinstance(checkpoint, Checkpoint):
-        reader = reader_of(checkpoint)
-    else:
-        reader = open_source(Storage(Location.parse(checkpoint), storage_options), None)
     options = export_options(dtype, max_shard_size, original_format)
-    sizes, _ = export_files(reader, target, model, options, overwrite, storage_options)
+    given = list(checkpoint) if isinstance(checkpoint, list | tuple) else [checkpoint]
+    readers = choose([_open(each, storage_options) for each in given], last)
+    sizes, _ = export_files(readers, target, model, options, overwrite, storage_options)
     return list(sizes)
+
+
+def _open(given: Any, storage_options: Mapping[str, Any] | None) -> CheckpointSource:
+    if isinstance(given, Checkpoint):
+        return reader_of(given)
+    return open_source(Storage(Location.parse(given), storage_options), None)
+
+
+def choose(given: list[CheckpointSource], last: int | None) -> list[CheckpointSource]:
+    """Return the checkpoints to export, newest first."""
+    if not given:
+        raise UsageError("The list of checkpoints is empty. Give one or more.")
+    if last is not None:
+        if len(given) > 1:
+            raise UsageError(
+                "last (--last) counts back from one checkpoint, and several were "
+                "given. Give just the newest, or leave last out."
+            )
+        given = with_ancestors(given[0], whole_number(last, "last", 1))
+    return newest_first(given)
 
 
 def export_options(
     dtype: torch.dtype | str | None, max_shard_size: int | str, original_format: bool
 ) -> ExportOptions:
-    _require_bool(original_format, "original_format")
     return ExportOptions(
-        _dtype_name(dtype), bytes_of(max_shard_size, "max_shard_size"), original_format
+        _dtype_name(dtype),
+        bytes_of(max_shard_size, "max_shard_size"),
+        flag_of(original_format, "original_format"),
     )
 
 
 def export_files(
-    reader: CheckpointSource,
+    readers: Sequence[CheckpointSource],
     target: str | os.PathLike[str],
     model: str,
     options: ExportOptions,
@@ -95,22 +126,37 @@ def export_files(
     storage_options: Mapping[str, Any] | None,
     progress: Progress | None = None,
 ) -> tuple[dict[str, int], list[str]]:
-    """Export. Return each file's size by its path, and notes on the source."""
-    _require_bool(overwrite, "overwrite")
-    storage = open_target(Location.parse(target), reader, storage_options)
-    saved = reader.without_rng if isinstance(reader, ForeignSource) else reader.saved
-    with reader.naming_damage():
-        found = find_model(saved, model)
-        require_whole(reader, [model], "export")
-        plan = plan_export(saved, found, options)
-        notes = reader_notes(reader, with_unread=False)
-    old_files(storage, reader, plan, overwrite)
-    if found.averaged:
+    """Export what `choose` returned. Return each file's size by its path, and notes."""
+    flag_of(overwrite, "overwrite")
+    storage = open_target(Location.parse(target), readers, storage_options)
+
+    # 1. Find the model in each checkpoint, and plan the files by one of them.
+    members, notes = [], []
+    for reader in readers:
+        with reader.naming_damage():
+            members.append(Member(reader, find_model(_saved(reader), model)))
+            require_whole(reader, [model], "export")
+            notes += reader_notes(reader, with_unread=False)
+    lead = leader(members)
+    with lead.reader.naming_damage():
+        plan = plan_export(_saved(lead.reader), lead.model, options)
+    weights, cautions = _weights(members, lead, plan)
+
+    # 2. Read the newest one's tokenizer, and refuse a target that is taken.
+    tokenizer, left_out = tokenizer_files(readers[0])
+    place = Target(storage, readers, plan, tokenizer, overwrite)
+    for member in (member for member in members if member.model.averaged):
         from asyncckpt.exporting.pairing import check_pairing  # It imports torch.
 
-        check_pairing(reader, found)
-    elements = Elements(reader)
-    notes += _write(reader, elements, plan, storage, overwrite, progress)
+        check_pairing(member.reader, member.model)
+
+    # 3. Stream the weights into the files, and publish those.
+    def complete_checks() -> list[str]:
+        return [note for reader in readers for note in complete_crcs(reader)]
+
+    elements = Elements(weights)
+    notes += write_files(place, elements, complete_checks, progress)
+    notes = list(dict.fromkeys((*notes, *cautions, *weights.warnings(), *left_out)))
     for warning in (*plan.warnings, *notes):
         logger.warning("%s", warning)
     if elements.overflowed:
@@ -119,62 +165,24 @@ def export_files(
             "there. Export as bfloat16 or float32.",
             format_truncated(elements.overflowed, 3),
         )
-    return {str(storage.location / file.name): file.size for file in plan.files}, notes
+    return {str(storage.location / file.name): file.size for file in place.files}, notes
 
 
-def _write(
-    reader: CheckpointSource,
-    elements: Elements,
-    plan: ExportPlan,
-    storage: Storage,
-    overwrite: bool,
-    progress: Progress | None,
-) -> list[str]:
-    count = ByteCount(sum(file.size for file in plan.files), progress)
-    with open_drafts(storage) as drafts:
-        batches = [plan.files] if drafts.holds_many else [[f] for f in plan.files]
-        if len(batches) > 1 and old_files(storage, reader, plan, overwrite):
-            # The old export goes before the new one is whole, so rule out damage first.
-            for file in plan.files:
-                for _ in elements.of(file.entries):
-                    pass
-            complete_crcs(reader)
-        published: list[str] = []
-        try:
-            for batch in batches:
-                for file in batch:
-                    with drafts.create(file.name, small=not file.entries) as out:
-                        count.add(out.write(file.head))
-                        _fill(out, elements.of(file.entries), count, drafts.holds_many)
-                if batch is batches[-1]:
-                    notes = complete_crcs(reader)
-                if batch is batches[0]:
-                    remove_old(storage, old_files(storage, reader, plan, overwrite))
-                drafts.publish()
-                published += [file.name for file in batch]
-        except DamagedCheckpointError:
-            with suppress(StorageError):  # A CRC may have covered parts of them all.
-                storage.delete(published)
-            raise
-    return notes
+def _saved(reader: CheckpointSource) -> Saved:
+    return reader.without_rng if isinstance(reader, ForeignSource) else reader.saved
 
 
-def _fill(
-    out: IO[bytes], parts: Iterable[memoryview], count: ByteCount, is_kept: bool
-) -> None:
-    unflushed = 0
-    for part in parts:
-        count.add(written := out.write(part))
-        unflushed += written
-        if is_kept and unflushed >= _FLUSH_BYTES and sys.platform == "linux":
-            # This starts the disk's work now, which would else wait for the last fsync.
-            os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            unflushed = 0
+def _weights(
+    members: list[Member], lead: Member, plan: ExportPlan
+) -> tuple[WeightReader, list[str]]:
+    """Return what reads the plan's weights, and any warnings about their mean."""
+    if len(members) == 1:
+        return SingleReader(lead.reader, lead.model.tensors), []
+    from asyncckpt.exporting.mean import MeanReader  # It imports torch.
 
-
-def _require_bool(value: object, name: str) -> None:
-    if not isinstance(value, bool):
-        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    tensors = [pair_tensors(lead, plan, member) for member in members]
+    warnings = adapter_warnings(members, list(tensors[0]))
+    return MeanReader(members, tensors, lead.model), warnings
 
 
 def _dtype_name(dtype: torch.dtype | str | None) -> str | None:

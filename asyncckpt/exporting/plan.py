@@ -176,7 +176,6 @@ def _dtype(
 
 
 def _check(saved: Saved, model: str, entries: list[ExportedTensor]) -> None:
-    manifest = saved.manifest
     if not entries:
         raise UsageError(f"{model} has no weights to export.")
     if twice := [
@@ -185,19 +184,9 @@ def _check(saved: Saved, model: str, entries: list[ExportedTensor]) -> None:
         raise refusal(
             model, f"two weights would be called {format_truncated(twice, 3)}"
         )
-    if inner := [e.name for e in entries if any(t.inner for t in e.sources.values())]:
-        raise refusal(
-            model,
-            f"{format_truncated(inner, 3)} belongs to a tensor subclass or a sparse "
-            "tensor, which safetensors cannot hold",
-        )
-    is_bound = saved.is_bound_to_ranks
-    if apart := [e.name for e in entries if any(map(is_bound, e.sources.values()))]:
-        raise MismatchError(
-            f"Cannot export {model}: its {manifest.world_size} ranks each stored their "
-            f"own {format_truncated(apart, 3)}, and they differ, so there is no one "
-            "model."
-        )
+    check_tensors(
+        saved, model, [(e.name, t) for e in entries for t in e.sources.values()]
+    )
     for entry in entries:
         code, shape = EXPORT_NAME.get(entry.dtype), entry.shape
         # A pair of 4-bit values needs a dimension to lie along.
@@ -206,11 +195,30 @@ def _check(saved: Saved, model: str, entries: list[ExportedTensor]) -> None:
                 f"Cannot export {model}: safetensors cannot hold {entry.name} "
                 f"({entry.dtype}, of shape {list(shape)}). Get it with Checkpoint.read."
             )
-        for tensor in entry.sources.values():
-            if tensor.nbytes > manifest.nbytes:
-                raise DamagedCheckpointError(
-                    f"{tensor.name} is larger than all that it holds"
-                )
+
+
+def check_tensors(
+    saved: Saved, model: str, named: list[tuple[str, TensorInfo]]
+) -> None:
+    """Refuse stored tensors that cannot be read whole."""
+    manifest = saved.manifest
+    if inner := {name: None for name, tensor in named if tensor.inner}:
+        raise refusal(
+            model,
+            f"{format_truncated(inner, 3)} belongs to a tensor subclass or a sparse "
+            "tensor, which safetensors cannot hold",
+        )
+    if apart := {name: None for name, t in named if saved.is_bound_to_ranks(t)}:
+        raise MismatchError(
+            f"Cannot export {model}: its {manifest.world_size} ranks each stored their "
+            f"own {format_truncated(apart, 3)}, and they differ, so there is no one "
+            "model."
+        )
+    for _, tensor in named:
+        if tensor.nbytes > manifest.nbytes:
+            raise DamagedCheckpointError(
+                f"{tensor.name} is larger than all that it holds"
+            )
 
 
 def _weight_files(

@@ -1,69 +1,124 @@
-"""Where an export may go, and which files it replaces there. The source's stay."""
+"""Where an export may go, and which files it replaces there. The sources' stay."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from asyncckpt.errors import UsageError, format_truncated
-from asyncckpt.exporting.plan import ExportPlan
+from asyncckpt.exporting import tokenizer
+from asyncckpt.exporting.plan import ExportedFile, ExportPlan
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.sources.recognise import foreign_names
-from asyncckpt.storage import Location, Storage
-
-_SHARD = re.compile(r"-\d+-of-\d+\.")
+from asyncckpt.storage import Entry, Location, Storage
 
 
 def open_target(
-    target: Location, reader: CheckpointSource, options: Mapping[str, Any] | None
+    target: Location,
+    readers: Sequence[CheckpointSource],
+    options: Mapping[str, Any] | None,
 ) -> Storage:
-    source = reader.storage.location / reader.folder.name
-    is_inside = f"{target}/".startswith(f"{source}/")
-    if is_inside and isinstance(reader, Reader):
-        raise UsageError(
-            f"The target lies in the checkpoint {source}, and would be deleted with "
-            "it. Choose a folder outside it."
-        )
-    if options is None and target.protocol == source.protocol:
-        storage = reader.storage.at(target)
+    alike = (r for r in readers if r.storage.location.protocol == target.protocol)
+    if options is None and (first := next(alike, None)):
+        storage = first.storage.at(target)
     else:
         storage = Storage(target, options)
-    if target == source or (is_inside and foreign_names(storage) == [""]):
-        raise UsageError(
-            f"The target {target} is the checkpoint or a part of it, and an export "
-            "would mix its files with those. Choose a new folder."
-        )
+    for reader in readers:
+        source = reader.storage.location / reader.folder.name
+        is_inside = f"{target}/".startswith(f"{source}/")
+        if is_inside and isinstance(reader, Reader):
+            raise UsageError(
+                f"The target lies in the checkpoint {source}, and would be deleted "
+                "with it. Choose a folder outside it."
+            )
+        if target == source or (is_inside and foreign_names(storage) == [""]):
+            raise UsageError(
+                f"The target {target} is the checkpoint or a part of it, and an export "
+                "would mix its files with those. Choose a new folder."
+            )
     return storage
 
 
-def old_files(
-    storage: Storage, reader: CheckpointSource, plan: ExportPlan, overwrite: bool
-) -> list[str]:
-    """Return the files that the export must replace."""
-    found = [e.name for e in storage.list() if re.fullmatch(plan.replaces, e.name)]
-    source = reader.storage.location / reader.folder.name
-    is_beside = storage.location == source.parent and not isinstance(reader, Reader)
-    # An index may list any of them, and a config there is where the export's is from.
-    if is_beside and any(
-        name == source.name or source.name.endswith(".json") or "config" in name
-        for name in found
-    ):
-        raise UsageError(
-            f"The export would replace {format_truncated(found, 4)}, and the source "
-            f"{source} may need that. Choose another target."
-        )
-    if found and not overwrite:
-        raise UsageError(
-            f"{storage.location} already holds {format_truncated(found, 4)}. Choose "
-            "another target, or pass overwrite=True (--overwrite) to replace them."
-        )
-    return found
+class Target:
+    """The export's files, and their place. A place that is taken is refused."""
 
+    def __init__(
+        self,
+        storage: Storage,
+        readers: Sequence[CheckpointSource],
+        plan: ExportPlan,
+        tokenizer_files: list[ExportedFile],
+        overwrite: bool,
+    ) -> None:
+        self.storage, self._readers, self._overwrite = storage, readers, overwrite
+        self._replaces = plan.replaces
+        self._tokenizer = {file.name for file in tokenizer_files}
+        self.files = [*plan.files[:-1], *tokenizer_files, plan.files[-1]]
+        sizes = {entry.name: entry.size for entry in self._found() if not entry.is_link}
+        self._unchanged = {
+            file.name
+            for file in self.files[:-1]
+            if not file.entries
+            and sizes.get(file.name) == file.size
+            and storage.read(file.name, file.size) == file.head
+        }
+        self.old_files()
 
-def remove_old(storage: Storage, old: list[str]) -> None:
-    """Delete an old export, beginning with the file that makes it loadable."""
-    first = [n for n in old if ".safetensors" in n and not _SHARD.search(n)]
-    storage.delete(first)
-    storage.delete(name for name in old if name not in first)
+    def files_to_write(self) -> list[ExportedFile]:
+        return [file for file in self.files if file.name not in self._unchanged]
+
+    def old_files(self, but: Collection[str] = ()) -> list[str]:
+        """Return the files that the export must replace, as of now."""
+        # A program may have put the very same tokenizer there itself.
+        fine = {*but, *(self._unchanged & self._tokenizer)}
+        found = [entry.name for entry in self._found() if entry.name not in fine]
+        for reader in self._readers:
+            self._spare(reader, found)
+        if found and not self._overwrite:
+            raise UsageError(
+                f"{self.storage.location} already holds {format_truncated(found, 4)}. "
+                "Choose another target, or pass overwrite=True (--overwrite) to "
+                "replace them."
+            )
+        return [name for name in found if name not in self._unchanged]
+
+    def _spare(self, reader: CheckpointSource, found: list[str]) -> None:
+        source = reader.storage.location / reader.folder.name
+        if isinstance(reader, Reader) or self.storage.location != source.parent:
+            return
+        # An index may list any of them, and the export's config comes from there.
+        if any(
+            name == source.name or source.name.endswith(".json") or "config" in name
+            for name in found
+            if name not in self._tokenizer
+        ):
+            raise UsageError(
+                f"The export would replace {format_truncated(found, 4)}, and the "
+                f"source {source} may need that. Choose another target."
+            )
+
+    def _found(self, folder: str = "") -> list[Entry]:
+        """List the files that a load would take for a part of the new model."""
+        found = []
+        for entry in self.storage.list(folder):
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            is_ours = any(each.startswith(f"{name}/") for each in self._tokenizer)
+            if is_ours and (entry.is_link or not entry.is_folder):
+                raise UsageError(
+                    f"{self.storage.location / name} is a link or a file, and the "
+                    "tokenizer needs a folder there. Remove it, or choose another "
+                    "target."
+                )
+            if entry.is_folder and not entry.is_link:
+                if is_ours or (self._tokenizer and name == tokenizer.TEMPLATES):
+                    found += self._found(name)
+            elif (
+                re.fullmatch(self._replaces, name)
+                or name in self._tokenizer
+                # A stale one, such as a chat template, would change the new tokenizer.
+                or (self._tokenizer and tokenizer.is_its_file(name))
+            ):
+                found.append(entry._replace(name=name))
+        return found

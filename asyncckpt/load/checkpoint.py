@@ -1,4 +1,4 @@
-"""Committed checkpoints, for any Python process. Only ``read`` imports torch."""
+"""Committed checkpoints, for any Python process. Only reading imports torch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from asyncckpt.errors import (
     CheckpointNotFoundError,
@@ -15,10 +15,12 @@ from asyncckpt.errors import (
     format_truncated,
     whole_number,
 )
+from asyncckpt.format.best import Best
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.format.renames import split_rank
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.load import choice
+from asyncckpt.load.best import open_best
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.reopen import reopen
 from asyncckpt.load.verify import verify
@@ -96,6 +98,17 @@ class Checkpoint:
             raise CheckpointNotFoundError(f"{self.path} has no tensor {name!r}. {hint}")
         return tensor
 
+    def read_state(self, name: str) -> Any:
+        """What a saved object's ``state_dict`` returned, with whole tensors on the CPU.
+
+        It is the first rank's, and ``name@3`` is rank 3's. Of an optimizer it is only
+        the ``param_groups``. A list of parts gives a list.
+        """
+        from asyncckpt.load.object_state import read_state
+
+        with self._reader.naming_damage():
+            return read_state(self._reader, name)
+
     def verify(self) -> None:
         """Read every byte anew. Raise ``DamagedCheckpointError`` if one is wrong."""
         reader = reader_of(self)
@@ -157,18 +170,30 @@ def checkpoints_in(storage: Storage) -> list[Checkpoint]:
 
 def open_checkpoint(
     path: str | os.PathLike[str],
-    step: int | None = None,
+    step: int | Literal["best"] | Best | None = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """The checkpoint at ``path``, or the run's newest, or that of ``step``.
 
-    It may be another tool's.
+    ``"best"`` is the best by the rule that the run was saved with, and a ``Best`` is
+    a rule of your own. It may be another tool's.
     """
-    storage = Storage(Location.parse(path), storage_options)
-    return open_in(storage, None if step is None else whole_number(step, "step"))
+    return open_in(Storage(Location.parse(path), storage_options), step)
 
 
-def open_in(storage: Storage, step: int | None) -> Checkpoint:
-    source = choice.open_source(storage, step)
+def open_in(storage: Storage, step: object) -> Checkpoint:
+    source = open_step(storage, step)
     return checkpoint_of(source.storage, Commit(source.folder, source.manifest))
+
+
+def open_step(storage: Storage, step: object) -> CheckpointSource:
+    """Open what the ``step`` of `open_checkpoint` means."""
+    if isinstance(step, Best):
+        return open_best(storage, step)
+    if isinstance(step, str) and step == "best":
+        return open_best(storage)
+    name = "step, if not 'best',"
+    return choice.open_source(
+        storage, None if step is None else whole_number(step, name)
+    )

@@ -12,6 +12,7 @@ from asyncckpt.errors import (
     format_truncated,
 )
 from asyncckpt.format.best import Best, ranked
+from asyncckpt.format.names import Attempt
 from asyncckpt.format.renames import Renames
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.load.sources.base import CheckpointSource
@@ -25,6 +26,7 @@ from asyncckpt.storage.catalog import (
     all_commits,
     last_finite_hint,
     newest_first,
+    pruning_hint,
 )
 
 _OUR_FOLDER = "async-checkpoints"
@@ -192,6 +194,8 @@ def none_in(storage: Storage) -> CheckpointNotFoundError:
     )
     if storage.location.is_local and not os.path.exists(storage.location.path):
         text += " There is nothing at that path."
+    if Attempt.parse(storage.location.name):
+        text += f" {pruning_hint()}"
     for name in _our_runs(storage):
         text += f" Did you mean {storage.location / name}?"
     if storage.location.name.isdecimal():

@@ -48,7 +48,7 @@ from asyncckpt.state.restore import Restoration
 from asyncckpt.state.restore.stored import Claims, join_claims
 from asyncckpt.state.sources import Source
 from asyncckpt.storage import Location, Storage
-from asyncckpt.storage.catalog import Commit, Folder
+from asyncckpt.storage.catalog import CheckpointGone, Commit, Folder
 from asyncckpt.storage.rivals import KnownFolders, survey_before_load
 from asyncckpt.threads import collector_paused, short_turns
 from asyncckpt.tier.state import Tier
@@ -88,6 +88,7 @@ class Loaded:
     nbytes: int  # that were restored
     per_rank_names: frozenset[str]  # what a later save should store for each rank
     saved_at: float  # by the wall clock of the job that committed it
+    abandoned: list[str]  # as its manifest lists them
 
 
 @dataclass
@@ -221,7 +222,16 @@ def _open(
     if isinstance(commit, Commit):
         reader = Reader(storage, folder, commit.manifest)
     else:
-        reader = commit or reopen(storage, folder, saved_as)
+        try:
+            reader = commit or reopen(storage, folder, saved_as)
+        except CheckpointGone as error:
+            if not storage.location.is_local:
+                raise
+            raise CheckpointGone(
+                f"{error} Rank 0 has found it. So it may also lie on that node's "
+                "private disk, and must then be moved to a shared filesystem or a "
+                "bucket."
+            ) from None
     return reader, checkpoint_of(storage, Commit(folder, reader.manifest))
 
 
@@ -335,7 +345,14 @@ def _apply(context: LoadContext, rendezvous: Rendezvous, checked: _Checked) -> L
     # Another tool's checkpoint has no lineage to go on with.
     is_full = restoration.is_full and isinstance(checked.reader, Reader)
     return Loaded(
-        checkpoint, manifest.lineage, is_full, notes, nbytes, per_rank, manifest.time
+        checkpoint,
+        manifest.lineage,
+        is_full,
+        notes,
+        nbytes,
+        per_rank,
+        manifest.time,
+        manifest.abandoned or [],
     )
 
 

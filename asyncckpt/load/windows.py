@@ -96,9 +96,9 @@ class _RowMajor:
 class RegionReader:
     """Reads checked regions, each row-major. It serves one thread at a time."""
 
-    def __init__(self, source: CheckpointSource) -> None:
+    def __init__(self, source: CheckpointSource, ranges: Scratch | None = None) -> None:
         self._source = source
-        self._ranges, self._out = Scratch(), Scratch()
+        self._ranges, self._out = ranges or Scratch(), Scratch()
 
     def read(
         self, wanted: Iterable[Wanted], out: Scratch | None = None
@@ -161,12 +161,19 @@ def read_ahead(
     source: CheckpointSource, windows: Iterable[Sequence[Wanted]]
 ) -> Iterator[list[memoryview]]:
     """Yield each window's regions, and meanwhile read the next window's."""
-    reader, outs = RegionReader(source), cycle((Scratch(), Scratch()))
+    return read_in_turn((source, wanted) for wanted in windows)
+
+
+def read_in_turn(
+    windows: Iterable[tuple[CheckpointSource, Sequence[Wanted]]],
+) -> Iterator[list[memoryview]]:
+    """`read_ahead` for windows of several sources, which all use the same memory."""
+    ranges, outs = Scratch(), cycle((Scratch(), Scratch()))
     results: list[list[memoryview] | BaseException] = []
 
-    def read(wanted: Sequence[Wanted], out: Scratch) -> None:
+    def read(source: CheckpointSource, wanted: Sequence[Wanted], out: Scratch) -> None:
         try:
-            results.append(reader.read(wanted, out))
+            results.append(RegionReader(source, ranges).read(wanted, out))
         except BaseException as error:
             results.append(error)
 
@@ -178,9 +185,9 @@ def read_ahead(
 
     task, is_first = Task("asyncckpt-io", lambda: None), True
     try:
-        for wanted in windows:
+        for source, wanted in windows:
             before = None if is_first else result()
-            task = Task("asyncckpt-io", partial(read, wanted, next(outs)))
+            task = Task("asyncckpt-io", partial(read, source, wanted, next(outs)))
             if not task.start():
                 task.run_here()
             if before is not None:

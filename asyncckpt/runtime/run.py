@@ -226,11 +226,12 @@ class Run:
         checkpoint = loaded.checkpoint
         folder = Location.parse(checkpoint.path)
         if loaded.is_full and self.location in (request.location, folder.parent):
-            history.resume(loaded.lineage, checkpoint._origin.saved_as, context.seen)
+            saved_as = checkpoint._origin.saved_as
+            history.resume(loaded.lineage, saved_as, context.seen, loaded.abandoned)
             if self.local:
                 self.local.tier.start_over()
             if context.local and request.falls_back:
-                context.local.resume(checkpoint._origin.saved_as)
+                context.local.resume(saved_as)
         history.per_rank_names |= loaded.per_rank_names
         if folder.parent == self.location:
             history.note_load(folder.name)

@@ -108,6 +108,9 @@ class Backend(ABC):
     copies = False
     """Whether :meth:`copy` is worth a try."""
 
+    is_bucket = False
+    """Whether a write replaces a file in one step, and folders need no removing."""
+
     has_answered = False
     """Whether a call has ever reached the store. Until then, few attempts are made."""
 

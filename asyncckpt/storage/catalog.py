@@ -32,6 +32,10 @@ _T = TypeVar("_T")
 found_damaged: set[Location] = set()
 
 
+class CheckpointGone(CheckpointNotFoundError):
+    """It was there when the reader opened it. The name is not public."""
+
+
 @dataclass(frozen=True)
 class Folder:
     """A folder that may hold a checkpoint. The name ``""`` is the location itself."""
@@ -255,10 +259,33 @@ def damaged(
     return DamagedCheckpointError(f"{text}{str(cause).removeprefix(text).rstrip('.')}.")
 
 
+def gone(storage: Storage, folder: Folder, *, is_ours: bool = True) -> CheckpointGone:
+    """Return the error for a checkpoint that has vanished under its reader."""
+    return CheckpointGone(
+        f"The checkpoint {storage.location / folder.name} was deleted, moved or "
+        f"replaced after it had been opened. {pruning_hint(is_ours=is_ours)}"
+    )
+
+
+def pruning_hint(*, is_ours: bool = True) -> str:
+    if is_ours:
+        return (
+            "Most likely a running job has pruned it. To keep one while you read it, "
+            "first rename its folder, which retention then leaves alone, or `asyncckpt "
+            "copy` it elsewhere. Or have the job keep more, by keep_last or keep_every."
+        )
+    return (
+        "Most likely a running job has pruned it, as under save_total_limit. To keep "
+        "one while you read it, first move it out of the run's folder, or `asyncckpt "
+        "copy` it elsewhere."
+    )
+
+
 def _uncommitted(storage: Storage) -> CheckpointNotFoundError:
     return CheckpointNotFoundError(
-        f"{storage.location} has no {MANIFEST}: that save never committed, or a copy "
-        "of it was cut short. Give the run's folder, to get its newest checkpoint."
+        f"{storage.location} has no {MANIFEST}: that save never committed, or it is "
+        "being pruned, or a copy of it was cut short. Give the run's folder, to get "
+        "its newest checkpoint."
     )
 
 

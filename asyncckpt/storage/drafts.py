@@ -78,8 +78,10 @@ class _DiskDrafts(Drafts):
         storage = self._storage
         with self._writing():
             for name, file in self._files.items():
-                os.replace(file.name, (storage.location / name).path)
-                storage.sync_folder("")
+                path = (storage.location / name).path
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(file.name, path)
+                storage.sync_folder(name.rpartition("/")[0])
         # The drafts of a process that was killed.
         storage.delete(e.name for e in storage.list() if _DRAFT.fullmatch(e.name))
 

@@ -41,7 +41,7 @@ Connect = Callable[[Location, Mapping[str, Any]], Client]
 
 class ObjectBackend(Backend):
     interruptible = True
-    copies = True
+    copies = is_bucket = True
     delete_batch = 1000
 
     def __init__(

@@ -121,6 +121,11 @@ class Storage:
         return self.location.is_local
 
     @property
+    def is_bucket(self) -> bool:
+        """Whether a write replaces a file in one step, and folders need no removing."""
+        return self._ready().is_bucket
+
+    @property
     def copies(self) -> bool:
         """Whether :meth:`copy_or_write` has a chance to copy."""
         return self._backend.copies

@@ -258,7 +258,7 @@ def keys_under(server, url):
     }
 
 
-def test_an_interrupted_upload_leaves_no_index(checkpoint, moto, monkeypatch):
+def test_an_interrupted_upload_leaves_nothing(checkpoint, moto, monkeypatch):
     out, write, count = moto.fresh_url(), Storage.write, iter(range(99))
     options = {"max_shard_size": "1KB", "storage_options": moto.options}
     export(checkpoint, out, **options)
@@ -271,7 +271,7 @@ def test_an_interrupted_upload_leaves_no_index(checkpoint, moto, monkeypatch):
     monkeypatch.setattr(Storage, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         export(checkpoint, out, overwrite=True, **options)
-    assert [name[:11] for name in keys_under(moto, out)] == ["model-00001"]
+    assert keys_under(moto, out) == {}
 
 
 def test_damage_in_a_later_shard_leaves_a_bucket_as_it_was(tmp_path, moto, monkeypatch):

@@ -8,8 +8,9 @@ from asyncckpt import AsyncCheckpointer, MismatchError, open_checkpoint
 from asyncckpt.exporting.pipeline import export
 from asyncckpt.load import windows
 from tests.exporting.helpers import TOKENS, gpt2, logits, read_json
+from tests.exporting.test_mean import mean_of
 from tests.support.ranks import run_ranks
-from tests.support.strategies import make_accelerator
+from tests.support.strategies import full_weights, make_accelerator
 
 CASES = {
     "zero2": ("zero2", "bf16", False),
@@ -51,6 +52,8 @@ def train_and_save(root):
         with AsyncCheckpointer(accelerator, root / name) as checkpointer:
             checkpointer.save(2)
         assert is_laid_out_by(strategy, list(model.parameters()))
+        if not is_lora:
+            found[f"{name} weights"] = full_weights(accelerator, model)
         found[name] = logits(model)
     stage = torch.nn.Linear(2, 2)
     torch.nn.init.constant_(stage.weight, accelerator.process_index)
@@ -84,6 +87,21 @@ def test_float32_gives_the_master_weights(trained, tmp_path):
     export(trained[0] / "zero2", tmp_path, dtype="float32")
     weight = load_file(tmp_path / "model.safetensors")["transformer.wte.weight"]
     assert not torch.equal(weight, weight.bfloat16().float())
+
+
+def test_a_mean_is_that_of_the_gathered_master_weights(trained, tmp_path):
+    root, gathered = trained
+    export([root / "zero2", root / "fsdp2"], tmp_path)
+    expected = mean_of([gathered["zero2 weights"], gathered["fsdp2 weights"]])
+    found = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["zero2", "fsdp2"])
+def test_a_sharded_optimizers_groups_need_no_job(trained, name):
+    [group] = open_checkpoint(trained[0] / name).read_state("optimizer")["param_groups"]
+    assert group["params"] == [f"model/{key}" for key, _ in gpt2().named_parameters()]
+    assert (group["lr"], tuple(group["betas"])) == (0.01, (0.9, 0.999))
 
 
 def test_lora_with_a_trained_embedding_under_zero3_loads_in_peft(trained, tmp_path):

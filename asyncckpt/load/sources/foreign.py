@@ -34,7 +34,7 @@ from asyncckpt.load.sources.files import Blob
 from asyncckpt.load.sources.imported import ListedContents
 from asyncckpt.load.sources.state_dicts import free_name
 from asyncckpt.storage import NoSuchFile, ShortRead, Storage
-from asyncckpt.storage.catalog import Folder, damaged, rereading
+from asyncckpt.storage.catalog import Folder, damaged, gone, rereading
 from asyncckpt.threads import in_parallel
 
 _MOST_EXPANDED_BYTES = 256 << 20
@@ -179,7 +179,9 @@ def naming_damage(storage: Storage, folder: Folder) -> Iterator[None]:
     """Say which checkpoint an error is about."""
     try:
         yield
-    except (NoSuchFile, ShortRead, DamagedCheckpointError) as error:
+    except NoSuchFile:  # Only files that were listed are opened.
+        raise gone(storage, folder, is_ours=False) from None
+    except (ShortRead, DamagedCheckpointError) as error:
         raise damaged(storage, folder, error) from None
     except (NewerFormatError, UnsupportedStateError) as error:
         place = f"{storage.location / folder.name}: "

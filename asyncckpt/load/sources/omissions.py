@@ -28,6 +28,11 @@ def unread_classes(source: CheckpointSource) -> dict[str, str]:
     return _imported(source).unread
 
 
+def unreadable_kinds(source: CheckpointSource) -> dict[str, str]:
+    """Return, by kind, why such an object was saved but cannot be read."""
+    return _imported(source).unreadable
+
+
 def require_whole(source: CheckpointSource, names: Collection[str], verb: str) -> None:
     """Refuse to pass on these components, if a part of one would be lost."""
     for name, cls in unread_classes(source).items():

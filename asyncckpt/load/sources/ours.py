@@ -30,7 +30,7 @@ from asyncckpt.load.plan import Span, holders, plan_spans
 from asyncckpt.load.sources.base import requests
 from asyncckpt.load.sources.crcs import PartialCrcs
 from asyncckpt.storage import Entry, NoSuchFile, ShortRead, Storage
-from asyncckpt.storage.catalog import Folder, damaged, read_commit, rereading
+from asyncckpt.storage.catalog import Folder, damaged, gone, read_commit, rereading
 from asyncckpt.threads import in_parallel
 
 
@@ -139,14 +139,6 @@ class Reader:
                     f"{file.name} does not match its hash in bytes {number * block} "
                     f"to {min((number + 1) * block, file.size)}"
                 )
-
-
-def gone(storage: Storage, folder: Folder) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(
-        f"The checkpoint {storage.location / folder.name} is not there. Either it was "
-        "deleted or replaced meanwhile, or it lies on another node's private disk, and "
-        "must be moved to a shared filesystem or a bucket."
-    )
 
 
 def fetch_attachments(reader: Reader, rank: int, scratch: str) -> None:

@@ -15,10 +15,10 @@ from asyncckpt.format.manifest import Manifest, decode_index, decode_manifest
 from asyncckpt.format.names import MANIFEST, Attempt
 from asyncckpt.format.shards import FILE_BYTES
 from asyncckpt.load.sources.base import requests
-from asyncckpt.load.sources.ours import Reader, gone
+from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.verify import ByteCount, Progress, StoredFile, checked_files
 from asyncckpt.staging.buffers import pool
-from asyncckpt.storage.catalog import rereading
+from asyncckpt.storage.catalog import gone, rereading
 from asyncckpt.storage.drafts import open_drafts
 from asyncckpt.storage.for_save import SaveStorage
 from asyncckpt.threads import in_parallel

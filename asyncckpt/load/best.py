@@ -1,0 +1,96 @@
+"""Finds a run's best checkpoint without a job, by the rule that the run records."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from asyncckpt.errors import CheckpointNotFoundError, UsageError, format_truncated
+from asyncckpt.format import trees
+from asyncckpt.format.best import Best, score
+from asyncckpt.format.manifest import Manifest
+from asyncckpt.format.stored_values import stored_values
+from asyncckpt.format.values import decode_metadata
+from asyncckpt.load.choice import best_of, open_source
+from asyncckpt.load.sources.base import CheckpointSource
+from asyncckpt.load.sources.foreign import ForeignSource
+from asyncckpt.load.sources.ours import Reader
+from asyncckpt.storage import Storage
+from asyncckpt.storage.catalog import newest_first
+
+# The objects in which our Trainer mixin, and a plain Trainer, keep their progress.
+_MIXIN, _TRAINER = "trainer", "trainer_state"
+_NUMBERED = re.compile(r".*checkpoint-([0-9]{1,18})/?", re.DOTALL)
+
+
+def open_best(storage: Storage, rule: Best | None = None) -> CheckpointSource:
+    """Open the best of the latest job's checkpoints. By default, as that job ranked."""
+    newest = open_source(storage, None)
+    if newest.storage.location / newest.folder.name == storage.location:
+        raise UsageError(
+            f"{storage.location} is one checkpoint. To get the best of a run, give the "
+            "run's folder."
+        )
+    if isinstance(newest, ForeignSource):
+        return _trainers_best(storage, newest, rule)
+    if not rule and (step := _value(newest, _MIXIN, "best", "step")) is not None:
+        # The mixin marks the save, since a rolled-back one may have a better metric.
+        with suppress(CheckpointNotFoundError):
+            return _open(storage, Best(f"best_at_step_{step}", "max"), newest)
+        raise CheckpointNotFoundError(
+            f"Trainer's best checkpoint, of step {step}, is not in {storage.location}. "
+            "Choose a step from `asyncckpt ls`."
+        )
+    return _open(storage, rule or _recorded_rule(storage, newest.manifest), newest)
+
+
+def _open(storage: Storage, rule: Best, newest: CheckpointSource) -> Reader:
+    commit = best_of(storage, rule, newest.manifest.lineage)
+    return Reader(storage, commit.folder, commit.manifest)
+
+
+def _recorded_rule(storage: Storage, newest: Manifest) -> Best:
+    """Return the ``keep_best`` of the lineage's latest save that had one."""
+    for commit in newest_first(storage):
+        if commit.lineage == newest.lineage and (rule := commit.manifest.keep_best):
+            return Best(*rule)
+    metadata = decode_metadata(newest.metadata)
+    keys = (key for key in metadata if isinstance(key, str))
+    numbers = [repr(key) for key in keys if score(Best(key), metadata) is not None]
+    raise CheckpointNotFoundError(
+        f"{storage.location} does not record which checkpoint is best. A save does so "
+        "under keep_best, or under Trainer's metric_for_best_model, though not that of "
+        "asyncckpt 0.1.0. Choose a step from `asyncckpt ls`"
+        + (
+            f", or rank by one of {format_truncated(numbers)} with "
+            "open_checkpoint(path, Best(metric, mode))."
+            if numbers
+            else "."
+        )
+    )
+
+
+def _trainers_best(
+    storage: Storage, newest: ForeignSource, rule: Best | None
+) -> CheckpointSource:
+    folder = _value(newest, _TRAINER, "best_model_checkpoint")
+    if rule or not (match := _NUMBERED.fullmatch(str(folder))):
+        raise CheckpointNotFoundError(
+            f"Another tool saved the checkpoints in {storage.location}. Of those, only "
+            "the best that a Trainer has recorded can be asked for, as 'best'. Give a "
+            "step, or the path of one."
+        )
+    return open_source(storage, int(match[1]))  # The run may have moved since.
+
+
+def _value(source: CheckpointSource, component: str, *keys: str) -> Any:
+    """Return an entry of an object's state, still encoded, or None."""
+    if component not in source.manifest.components:
+        return None
+    saved = source.without_rng if isinstance(source, ForeignSource) else source.saved
+    with source.naming_damage():
+        node = next((part.value for part in stored_values(saved, component, [0])), None)
+        for key in keys:
+            node = trees.children(node).get(key)
+    return node
