@@ -41,7 +41,7 @@ from asyncckpt.load.verify import ValueCheck
 from asyncckpt.load.verify import verify as verify_bytes
 from asyncckpt.log import size_text
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import CheckpointGone, Commit, newest_first
+from asyncckpt.storage.catalog import CheckpointGone, Commit, Folder, gone, newest_first
 
 _COLUMNS = (
     Column("STEP", right=True),
@@ -108,7 +108,7 @@ def _saves(storage: Storage, step: int | None) -> list[_Save]:
     with suppress(DamagedCheckpointError, NewerFormatError, UsageError):
         open_source(storage, None)  # It raises if a run of ours here has taken over.
     names.sort(key=lambda name: (len(name), name))
-    return [_foreign(storage.at(storage.location / name), None) for name in names]
+    return [_numbered(storage, name) for name in names]
 
 
 def _ours(storage: Storage, commit: Commit) -> _Save:
@@ -120,6 +120,17 @@ def _ours(storage: Storage, commit: Commit) -> _Save:
 
 def _foreign(storage: Storage, step: int | None) -> _Save:
     return _Save(str(storage.location), None, lambda: open_source(storage, step))
+
+
+def _numbered(run: Storage, name: str) -> _Save:
+    """One of another tool's series, which may be pruned before its turn."""
+
+    def open_it() -> CheckpointSource:
+        if all(entry.name != name for entry in run.list()):
+            raise gone(run, Folder(name, 0), is_ours=False)
+        return open_source(run.at(run.location / name), None)
+
+    return _Save(str(run.location / name), None, open_it)
 
 
 def _check(save: _Save, label: str, *, is_one_of_many: bool) -> dict[str, Any]:

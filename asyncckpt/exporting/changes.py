@@ -14,6 +14,7 @@ from asyncckpt.storage import Location, Storage
 
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _SET_ASIDE = re.compile(r"\.asyncckpt-[0-9a-f]{16}\.old")
+_UNRENAMED = re.compile(r"\.[0-9a-f]{16}\.tmp")  # a small file on a file server
 _CLEAN_UP_SECONDS = 10.0  # The store may be the very thing that failed.
 
 
@@ -45,6 +46,9 @@ class Changes:
         try:
             storage.delete(self.created[-1:])  # which may be what makes it loadable
             storage.delete(self.created[:-1])
+            if self.created and not storage.is_bucket:
+                names = (entry.name for entry in storage.list())
+                storage.delete(filter(_UNRENAMED.fullmatch, names))
         except CheckpointError as error:
             left = format_truncated(self.created, 4)
             logger.warning("%s The failed export may have left %s.", error, left)

@@ -14,7 +14,7 @@ from typing import Any
 
 from asyncckpt.errors import MismatchError, UsageError, format_truncated
 from asyncckpt.exporting.adapter import adapter_names
-from asyncckpt.exporting.model import StoredModel
+from asyncckpt.exporting.model import StoredModel, refusal
 from asyncckpt.exporting.plan import ExportPlan, check_tensors
 from asyncckpt.format.dtypes import is_float
 from asyncckpt.format.pieces import TensorInfo
@@ -176,6 +176,8 @@ def _exported(model: StoredModel) -> list[str]:
 def _compare_settings(lead: Member, member: Member) -> None:
     """Compare what both record. Most other tools record no config."""
     one, other = lead.model.description, member.model.description
+    if other.obstacle and not other.library:  # such as a config that cannot be read
+        raise refusal(f"{member.model.name} of {member.place}", other.obstacle)
     if not (one.library and other.library):
         return
     if one.library != other.library or bool(one.adapter) != bool(other.adapter):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from asyncckpt.errors import (
@@ -133,7 +134,7 @@ def export_files(
     # 1. Find the model in each checkpoint, and plan the files by one of them.
     members, notes = [], []
     for reader in readers:
-        with reader.naming_damage():
+        with reader.naming_damage(), _naming(reader, if_several=readers):
             members.append(Member(reader, find_model(_saved(reader), model)))
             require_whole(reader, [model], "export")
             notes += reader_notes(reader, with_unread=False)
@@ -166,6 +167,20 @@ def export_files(
             format_truncated(elements.overflowed, 3),
         )
     return {str(storage.location / file.name): file.size for file in place.files}, notes
+
+
+@contextmanager
+def _naming(
+    reader: CheckpointSource, if_several: Sequence[CheckpointSource]
+) -> Iterator[None]:
+    """Say which of the checkpoints lacks the model."""
+    try:
+        yield
+    except UsageError as error:
+        if len(if_several) == 1:
+            raise
+        place = reader.storage.location / reader.folder.name
+        raise UsageError(f"{place}: {error}") from None
 
 
 def _saved(reader: CheckpointSource) -> Saved:

@@ -59,9 +59,9 @@ def _recorded_rule(storage: Storage, newest: Manifest) -> Best:
     keys = (key for key in metadata if isinstance(key, str))
     numbers = [repr(key) for key in keys if score(Best(key), metadata) is not None]
     raise CheckpointNotFoundError(
-        f"{storage.location} does not record which checkpoint is best. A save does so "
-        "under keep_best, or under Trainer's metric_for_best_model, though not that of "
-        "asyncckpt 0.1.0. Choose a step from `asyncckpt ls`"
+        f"{storage.location} does not record which checkpoint is best. That takes "
+        "Trainer's metric_for_best_model, or keep_best in a version after 0.1.0. "
+        "Choose a step from `asyncckpt ls`"
         + (
             f", or rank by one of {format_truncated(numbers)} with "
             "open_checkpoint(path, Best(metric, mode))."

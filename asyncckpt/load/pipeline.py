@@ -225,7 +225,7 @@ def _open(
         try:
             reader = commit or reopen(storage, folder, saved_as)
         except CheckpointGone as error:
-            if not storage.location.is_local:
+            if storage.is_bucket:
                 raise
             raise CheckpointGone(
                 f"{error} Rank 0 has found it. So it may also lie on that node's "

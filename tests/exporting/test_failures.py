@@ -147,6 +147,7 @@ def test_a_file_server_loses_the_folders_that_were_made(tmp_path, monkeypatch):
 
     def interrupted(*args):
         write(*args)
+        (served / "a/b/.0123456789abcdef.tmp").write_text("a config, not yet renamed")
         assert any(tree(served).values())
         raise KeyboardInterrupt
 

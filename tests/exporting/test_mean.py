@@ -16,6 +16,7 @@ from asyncckpt import (
     AsyncCheckpointer,
     DamagedCheckpointError,
     MismatchError,
+    UnsupportedStateError,
     UsageError,
     export,
 )
@@ -30,6 +31,7 @@ from tests.exporting.helpers import (
     gpt2,
     logits,
     moe,
+    save,
     saved,
     scramble,
     tensors_in,
@@ -183,6 +185,16 @@ def test_configs_must_agree_in_what_changes_the_result(tmp_path):
     export([plain, harmless], tmp_path / "out")
     with pytest.raises(MismatchError, match=r"differ in n_inner \(48 and None\)"):
         export([plain, other], tmp_path / "other")
+
+
+def test_the_one_without_a_usable_model_is_named(tmp_path):
+    good, other = saved(gpt2(), tmp_path / "a", 9), save({"net": Odd()}, tmp_path / "b")
+    with pytest.raises(UsageError, match=f"{other.path}: The checkpoint has no model"):
+        export([good, other], tmp_path / "out")
+    gpt2().save_pretrained(tmp_path / "c")
+    (tmp_path / "c/config.json").write_text("{")
+    with pytest.raises(UnsupportedStateError, match=f"model of {tmp_path}/c: config"):
+        export([good, tmp_path / "c"], tmp_path / "out")
 
 
 def test_a_checkpoint_counts_once(tmp_path):

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import threading
+from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from asyncckpt.storage.catalog import found_damaged
 from tests.cli.conftest import cli
 from tests.load.test_read_state import Holder
 
+verify = import_module("asyncckpt.cli.verify")
 SAYS_SO = r"was deleted.* pruned it.* To keep one.*asyncckpt copy"
 
 
@@ -92,6 +95,16 @@ def test_a_renamed_one_is_kept_as_the_message_says(tmp_path):
         os.rename(job.save(1).result().path, tmp_path / "kept")
         job.save(2)
     open_checkpoint(tmp_path / "kept").verify()
+
+
+def test_verify_passes_over_what_another_tool_prunes(tmp_path, monkeypatch):
+    for step in (1, 2):
+        torch.save({"weight": torch.ones(3)}, tmp_path / f"ckpt_{step}.pt")
+    prune = (tmp_path / "ckpt_2.pt").unlink
+
+    monkeypatch.setattr(verify, "progress_bar", lambda _: nullcontext(prune()))
+    done = cli("verify", tmp_path, "--json")
+    assert (done.code, [each["state"] for each in done.json]) == (0, ["sound", "gone"])
 
 
 def test_another_tools_checkpoint(tmp_path):
