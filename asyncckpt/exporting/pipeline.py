@@ -157,6 +157,7 @@ def export_files(
 
     elements = Elements(weights)
     notes += write_files(place, elements, complete_checks, progress)
+    left_out += place.notes
     notes = list(dict.fromkeys((*notes, *cautions, *weights.warnings(), *left_out)))
     for warning in (*plan.warnings, *notes):
         logger.warning("%s", warning)

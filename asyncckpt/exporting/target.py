@@ -64,7 +64,22 @@ class Target:
             and sizes.get(file.name) == file.size
             and storage.read(file.name, file.size) == file.head
         }
+        self.notes: list[str] = []
+        if not overwrite:
+            self._yield_to_tokenizer(plan)
         self.old_files()
+
+    def _yield_to_tokenizer(self, plan: ExportPlan) -> None:
+        """Write no tokenizer if the program has put another one there."""
+        found = (entry.name for entry in self._found())
+        others = [name for name in found if not re.fullmatch(plan.replaces, name)]
+        if others := [name for name in others if name not in self._unchanged]:
+            self.files, self._tokenizer = list(plan.files), set()
+            self.notes.append(
+                f"{self.storage.location} holds {format_truncated(others, 4)} of "
+                "another tokenizer, which stays. For the checkpoint's, pass "
+                "overwrite=True (--overwrite)."
+            )
 
     def files_to_write(self) -> list[ExportedFile]:
         return [file for file in self.files if file.name not in self._unchanged]

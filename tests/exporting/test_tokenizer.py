@@ -67,13 +67,14 @@ def test_they_are_checked(tmp_path):
 @pytest.mark.parametrize(
     "name", ["tokenizer.json", "added_tokens.json", "additional_chat_templates/x.jinja"]
 )
-def test_another_tokenizer_takes_the_target_until_overwrite(tmp_path, name):
+def test_another_tokenizer_in_the_target_stays_until_overwrite(tmp_path, name, caplog):
     checkpoint, out = with_files(tmp_path / "run", FILES), tmp_path / "out"
     (out / name).parent.mkdir(parents=True)
     (out / name).write_bytes(b"[]")
     (out / "README.md").write_bytes(b"mine")
-    with pytest.raises(UsageError, match=f"already holds {name}"):
-        export(checkpoint, out)
+    export(checkpoint, out)
+    assert beside_weights(out) == {name: b"[]", "README.md": b"mine"}
+    assert f"holds {name} of another tokenizer" in caplog.text
     export(checkpoint, out, overwrite=True)
     assert beside_weights(out) == FILES | {"README.md": b"mine"}
 
