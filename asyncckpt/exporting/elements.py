@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Asked = tuple[str, Region]  # a weight's key in the model, and a region of it
 
 
-class Part(NamedTuple):
+class RegionData(NamedTuple):
     """The elements of a region, row-major."""
 
     data: memoryview
@@ -42,7 +42,7 @@ class WeightReader(Protocol):
     def itemsize(self, key: str) -> int:
         """Return how much of a window each element of this weight takes."""
 
-    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[Part]]:
+    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[RegionData]]:
         """Yield each window's parts, checked. They last until the next window's."""
 
     def warnings(self) -> list[str]:
@@ -59,13 +59,15 @@ class SingleReader:
     def itemsize(self, key: str) -> int:
         return ITEMSIZE[self._tensors[key].dtype]
 
-    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[Part]]:
+    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[RegionData]]:
         planned, ahead = tee(
             [(self._tensors[key], region) for key, region in each] for each in asked
         )
         reads = windows.read_ahead(self._source, ahead)
         for read, wanted in zip(reads, planned, strict=True):
-            yield [Part(d, t.dtype) for d, (t, _) in zip(read, wanted, strict=True)]
+            yield [
+                RegionData(d, t.dtype) for d, (t, _) in zip(read, wanted, strict=True)
+            ]
 
     def warnings(self) -> list[str]:
         return []
@@ -115,7 +117,7 @@ class _Window:
 
     def __init__(self, overflowed: dict[str, None]) -> None:
         self.wanted: list[Asked] = []
-        self.read: list[Part] = []
+        self.read: list[RegionData] = []
         self.parts: list[Callable[[], memoryview]] = []
         self._overflowed = overflowed
 

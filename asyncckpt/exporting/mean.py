@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from asyncckpt.errors import MismatchError, format_truncated
-from asyncckpt.exporting.elements import Asked, Part
-from asyncckpt.exporting.members import Member
+from asyncckpt.exporting.elements import Asked, RegionData
+from asyncckpt.exporting.members import ExportSource
 from asyncckpt.exporting.model import StoredModel
 from asyncckpt.format.dtypes import ITEMSIZE, WIDEST, is_float
 from asyncckpt.format.finite import all_finite
@@ -32,7 +32,7 @@ class MeanReader:
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[ExportSource],
         tensors: Sequence[dict[str, TensorInfo]],
         model: StoredModel,
     ) -> None:
@@ -46,7 +46,7 @@ class MeanReader:
         # So the sums, in float64, take two windows at most.
         return max(4, *(ITEMSIZE[each[key].dtype] for each in self._tensors))
 
-    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[Part]]:
+    def read(self, asked: Iterable[Sequence[Asked]]) -> Iterator[list[RegionData]]:
         planned, ahead = tee(asked)
         reads = windows.read_in_turn(
             (member.reader, [(tensors[key], region) for key, region in window])
@@ -80,13 +80,16 @@ class MeanReader:
         ]
         memory, sums, at = self._memory.take(sum(sizes) + WIDEST * len(sizes)), [], 0
         for (key, _), size, data in zip(window, sizes, read, strict=True):
-            first = Part(data, self._tensors[0][key].dtype)
+            first = RegionData(data, self._tensors[0][key].dtype)
             sums.append(_Sum(memory[at : at + size], first))
             at += -(-size // WIDEST) * WIDEST
         return sums
 
     def _add(self, key: str, total: _Sum, number: int, data: memoryview) -> None:
-        part, rule = Part(data, self._tensors[number][key].dtype), self._rules[key]
+        part, rule = (
+            RegionData(data, self._tensors[number][key].dtype),
+            self._rules[key],
+        )
         if total.repeats(part):
             return
         newest, member = self._members[0], self._members[number]
@@ -127,15 +130,17 @@ class _Sum:
     So what is equal in all checkpoints keeps its very bits, whatever they mean.
     """
 
-    def __init__(self, memory: memoryview, first: Part) -> None:
+    def __init__(self, memory: memoryview, first: RegionData) -> None:
         self._memory, self._count = memory, 1
-        self._first: Part | None = Part(memory[: len(first.data)], first.dtype)
+        self._first: RegionData | None = RegionData(
+            memory[: len(first.data)], first.dtype
+        )
         self._first.data[:] = first.data
         self._is_complex = first.dtype == "complex64"
         self._is_finite = True
         self._is_mean = False  # whether it has been divided by the count already
 
-    def repeats(self, part: Part) -> bool:
+    def repeats(self, part: RegionData) -> bool:
         """Count ``part`` if it has the same bytes as all so far."""
         first = self._first
         if not (first and first.dtype == part.dtype and _equal(first.data, part.data)):
@@ -143,7 +148,7 @@ class _Sum:
         self._count += 1
         return True
 
-    def add(self, part: Part) -> str:
+    def add(self, part: RegionData) -> str:
         """Return which of the two, "added" or "first", has a value that spoils it."""
         total, values = as_tensor(self._memory, "float64"), _real(part)
         if first := self._first:
@@ -169,23 +174,23 @@ class _Sum:
                 so_far += more
         return ""
 
-    def mean(self) -> Part:
+    def mean(self) -> RegionData:
         if self._first:
             return self._first
         if not self._is_mean:
             as_tensor(self._memory, "float64").div_(self._count)
-        return Part(self._memory, "complex128" if self._is_complex else "float64")
+        return RegionData(self._memory, "complex128" if self._is_complex else "float64")
 
 
 def _chunks(tensor: Tensor) -> list[slice]:
     return [slice(at, at + _CHUNK) for at in range(0, len(tensor), _CHUNK)]
 
 
-def _real(part: Part) -> Tensor:
+def _real(part: RegionData) -> Tensor:
     return as_tensor(part.data, "float32" if part.dtype == "complex64" else part.dtype)
 
 
-def _is_finite(part: Part) -> bool:
+def _is_finite(part: RegionData) -> bool:
     return all_finite(np.frombuffer(part.data, np.uint8), part.dtype)
 
 

@@ -38,7 +38,7 @@ _BY_PEFT = (
 
 
 @dataclass(frozen=True)
-class Member:
+class ExportSource:
     reader: CheckpointSource
     model: StoredModel
 
@@ -76,13 +76,13 @@ def newest_first(readers: Sequence[CheckpointSource]) -> list[CheckpointSource]:
     return ordered
 
 
-def leader(members: Sequence[Member]) -> Member:
+def leader(members: Sequence[ExportSource]) -> ExportSource:
     """Return the one whose description names the files: the newest that has one."""
     return next((m for m in members if m.model.description.library), members[0])
 
 
 def pair_tensors(
-    lead: Member, plan: ExportPlan, member: Member
+    lead: ExportSource, plan: ExportPlan, member: ExportSource
 ) -> dict[str, TensorInfo]:
     """Return the member's tensor for each of the leader's keys that the plan reads."""
     entries = (entry for file in plan.files for entry in file.entries)
@@ -122,7 +122,7 @@ def pair_tensors(
     return found
 
 
-def adapter_warnings(members: Sequence[Member], keys: Sequence[str]) -> list[str]:
+def adapter_warnings(members: Sequence[ExportSource], keys: Sequence[str]) -> list[str]:
     """Refuse the factors of separate trainings, and warn of those of one."""
     if not (factor := next(filter(_FACTOR.search, keys), None)):
         return []
@@ -139,7 +139,7 @@ def adapter_warnings(members: Sequence[Member], keys: Sequence[str]) -> list[str
     ]
 
 
-def _are_one_training(one: Member, other: Member) -> bool:
+def _are_one_training(one: ExportSource, other: ExportSource) -> bool:
     """Another tool records no lineage, so its run's folder stands for one."""
     return one.reader.manifest.lineage == other.reader.manifest.lineage and (
         isinstance(one.reader, Reader) or one.place.parent == other.place.parent
@@ -173,7 +173,7 @@ def _exported(model: StoredModel) -> list[str]:
     return [key for key in model.tensors if key not in model.description.omitted]
 
 
-def _compare_settings(lead: Member, member: Member) -> None:
+def _compare_settings(lead: ExportSource, member: ExportSource) -> None:
     """Compare what both record. Most other tools record no config."""
     one, other = lead.model.description, member.model.description
     if other.obstacle and not other.library:  # such as a config that cannot be read
@@ -219,7 +219,7 @@ def _unequal(
             yield f"{prefix}{key} ({first!r:.40} and {second!r:.40})"
 
 
-def _differ(lead: Member, member: Member, how: str) -> MismatchError:
+def _differ(lead: ExportSource, member: ExportSource, how: str) -> MismatchError:
     return MismatchError(
         f"Cannot average {lead.place} and {member.place}, which hold different "
         f"models: {how}. Give checkpoints of one model."

@@ -17,7 +17,7 @@ from asyncckpt.errors import (
 from asyncckpt.exporting.elements import Elements, SingleReader, WeightReader
 from asyncckpt.exporting.find import find_model
 from asyncckpt.exporting.members import (
-    Member,
+    ExportSource,
     adapter_warnings,
     leader,
     newest_first,
@@ -135,7 +135,7 @@ def export_files(
     members, notes = [], []
     for reader in readers:
         with reader.naming_damage(), _naming(reader, if_several=readers):
-            members.append(Member(reader, find_model(_saved(reader), model)))
+            members.append(ExportSource(reader, find_model(_saved(reader), model)))
             require_whole(reader, [model], "export")
             notes += reader_notes(reader, with_unread=False)
     lead = leader(members)
@@ -189,7 +189,7 @@ def _saved(reader: CheckpointSource) -> Saved:
 
 
 def _weights(
-    members: list[Member], lead: Member, plan: ExportPlan
+    members: list[ExportSource], lead: ExportSource, plan: ExportPlan
 ) -> tuple[WeightReader, list[str]]:
     """Return what reads the plan's weights, and any warnings about their mean."""
     if len(members) == 1:

@@ -11,7 +11,7 @@ from asyncckpt.format.pieces import State
 from asyncckpt.save.finite import WeightCheck
 from asyncckpt.save.holdings import RankSets
 from asyncckpt.save.plan import SavePlan
-from asyncckpt.save.retention import Record
+from asyncckpt.save.retention import CommitRecord
 from asyncckpt.save.reuse import PreviousShards
 from asyncckpt.storage.rivals import KnownFolders
 
@@ -47,7 +47,7 @@ class History:
     left_empty: set[str] = field(default_factory=set)  # removed twice, so given up
     # Names that are stored for each rank, even if they are replicated weights.
     per_rank_names: frozenset[str] = frozenset()
-    records: dict[str, Record] = field(default_factory=dict)  # by folder
+    records: dict[str, CommitRecord] = field(default_factory=dict)  # by folder
     earlier: PreviousShards = field(default_factory=PreviousShards)
     is_closed: bool = False  # whether a checkpointer was closed since the last commit
     # whether pruning has finished since the last load or the start of a save

@@ -10,7 +10,7 @@ from asyncckpt.format.names import Attempt
 from asyncckpt.format.values import decode_metadata
 from asyncckpt.log import logger
 from asyncckpt.save.history import History
-from asyncckpt.save.retention import Record, Retention
+from asyncckpt.save.retention import CommitRecord, Retention
 from asyncckpt.storage import Storage
 from asyncckpt.storage.catalog import (
     Folder,
@@ -131,12 +131,12 @@ def _prunable(
 
 def _read(
     storage: Storage, retention: Retention, history: History, folders: list[Folder]
-) -> tuple[list[Record], list[Folder]]:
+) -> tuple[list[CommitRecord], list[Folder]]:
     """Return the commits, which ``history`` then remembers, and the other folders."""
     known = _trusted(folders, retention, history)
     uncommitted = set()
 
-    def look(folder: Folder) -> Record | None:
+    def look(folder: Folder) -> CommitRecord | None:
         if record := known.get(folder.name):
             return record
         commit = read_commit(storage, folder)
@@ -160,7 +160,9 @@ def _read(
             is_whole = folder.name == history.committed or not listed_damage(
                 manifest, storage.list(folder.name)
             )
-        return Record(folder.name, manifest.step, metadata, manifest.finite, is_whole)
+        return CommitRecord(
+            folder.name, manifest.step, metadata, manifest.finite, is_whole
+        )
 
     records = list(filter(None, in_parallel(look, folders, storage.concurrency)))
     history.records = {record.folder: record for record in records}
@@ -202,7 +204,9 @@ def _killed_saves(
     return found
 
 
-def _warn_if_unranked(best: Best, records: list[Record], history: History) -> None:
+def _warn_if_unranked(
+    best: Best, records: list[CommitRecord], history: History
+) -> None:
     if not (history.warned_of_metric or ranked(best, records, lambda r: r.metadata)):
         history.warned_of_metric = True
         keys = {repr(key) for record in records for key in record.metadata}
@@ -216,7 +220,7 @@ def _warn_if_unranked(best: Best, records: list[Record], history: History) -> No
 
 def _trusted(
     folders: list[Folder], retention: Retention, history: History
-) -> dict[str, Record]:
+) -> dict[str, CommitRecord]:
     """Return cached records of old checkpoints.
 
     The newest, the best and the last finite are read again: they justify deletions.

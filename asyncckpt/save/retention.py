@@ -10,7 +10,7 @@ from asyncckpt.format.best import Best, ranked
 
 
 @dataclass(frozen=True)
-class Record:
+class CommitRecord:
     """A commit with a sound manifest."""
 
     folder: str
@@ -32,13 +32,13 @@ class Retention:
     def deletes(self) -> bool:
         return bool(self.last or self.every or self.best)
 
-    def expired(self, oldest_first: Sequence[Record]) -> list[Record]:
+    def expired(self, oldest_first: Sequence[CommitRecord]) -> list[CommitRecord]:
         """Return what no policy keeps. One that lacks files pushes no other out."""
         whole = [record for record in oldest_first if record.is_whole]
         kept = {r.folder for r in (*self._kept(oldest_first), *self._kept(whole))}
         return [record for record in oldest_first if record.folder not in kept]
 
-    def best_of(self, oldest_first: Sequence[Record]) -> list[Record]:
+    def best_of(self, oldest_first: Sequence[CommitRecord]) -> list[CommitRecord]:
         """The best of all, and the best of those that are not known to hold NaN."""
         if not (best := self.best):
             return []
@@ -47,7 +47,7 @@ class Retention:
         return scored[: best.count] + usable[: best.count]
 
     @staticmethod
-    def last_finite_of(oldest_first: Sequence[Record]) -> list[Record]:
+    def last_finite_of(oldest_first: Sequence[CommitRecord]) -> list[CommitRecord]:
         """Return the newest finite one, and newer unjudged ones that may be."""
         kept, has_diverged = [], False
         for record in reversed(oldest_first):
@@ -58,7 +58,7 @@ class Retention:
                 break
         return kept
 
-    def _kept(self, oldest_first: Sequence[Record]) -> Sequence[Record]:
+    def _kept(self, oldest_first: Sequence[CommitRecord]) -> Sequence[CommitRecord]:
         best = self.best_of(oldest_first)
         if not (self.last or self.every or best):
             # Keep all. Otherwise a misspelt metric would act as keep_last=1.

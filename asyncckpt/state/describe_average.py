@@ -12,7 +12,7 @@ from asyncckpt.strategies.layout import Param
 
 
 @dataclass(frozen=True)
-class Candidate:
+class AveragedCandidate:
     """A model that might be the averaged one."""
 
     weights: Sequence[Param]  # in the order of ``parameters``
@@ -23,7 +23,9 @@ def is_average(obj: object) -> bool:
     return isinstance(obj, _ema_class())
 
 
-def describe_average(ema: Any, models: Mapping[str, Candidate]) -> dict[str, Any]:
+def describe_average(
+    ema: Any, models: Mapping[str, AveragedCandidate]
+) -> dict[str, Any]:
     """The shadows must fit all weights of just one model, or all that it trains."""
     if type(ema).copy_to is not _ema_class().copy_to:
         return _unpaired("its class has a copy_to of its own")

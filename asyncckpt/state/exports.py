@@ -10,7 +10,11 @@ from torch.optim.swa_utils import AveragedModel
 
 from asyncckpt.format import description
 from asyncckpt.state.describe import describe
-from asyncckpt.state.describe_average import Candidate, describe_average, is_average
+from asyncckpt.state.describe_average import (
+    AveragedCandidate,
+    describe_average,
+    is_average,
+)
 from asyncckpt.state.describe_wrapped import describe_wrapped, wrapped_models
 from asyncckpt.state.held import Held
 from asyncckpt.state.job import Job
@@ -50,7 +54,7 @@ def _wrapped(job: Job) -> list[ModelView]:
     return views
 
 
-def _candidates(job: Job, views: list[ModelView]) -> dict[str, Candidate]:
+def _candidates(job: Job, views: list[ModelView]) -> dict[str, AveragedCandidate]:
     holders = (holder for view in job.optimizers for holder in view.holders)
     stepped = {id(param.live) for holder in holders for param, _ in holder.members}
     weights: dict[str, list[Param]] = defaultdict(list)
@@ -58,6 +62,8 @@ def _candidates(job: Job, views: list[ModelView]) -> dict[str, Candidate]:
         if not isinstance(view.root, AveragedModel):
             weights[view.name] += view.weights
     return {
-        name: Candidate(params, any(id(param.live) in stepped for param in params))
+        name: AveragedCandidate(
+            params, any(id(param.live) in stepped for param in params)
+        )
         for name, params in weights.items()
     }

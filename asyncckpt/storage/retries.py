@@ -46,7 +46,9 @@ class Retries:
         self.failures = 0
         # A silent connection is usually just dead. Replace it early, once; the next
         # one gets the whole timeout.
-        self.patience = min(timeout / 4, 30.0) if backend.interruptible else timeout
+        self.silence_limit = (
+            min(timeout / 4, 30.0) if backend.interruptible else timeout
+        )
 
     @contextmanager
     def attempting(self) -> Iterator[None]:
@@ -65,7 +67,7 @@ class Retries:
         if isinstance(fault, Stall):
             if cancelled := traffic.cancelled:
                 raise cancelled[0](f"Cannot {what}: {cancelled[1]}") from None
-            self.patience = self._timeout
+            self.silence_limit = self._timeout
             fault.is_repeatable = not self._is_once_only
         self.failures += 1
         request.failed_at = request.failed_at or time.monotonic()
@@ -73,7 +75,9 @@ class Retries:
         if not (isinstance(fault, Stall) and fault.retryable):
             request.refused_at = request.refused_at or time.monotonic()
         request.cause = str(fault)
-        is_outage = traffic.is_patient and fault.may_pass and self._seconds == math.inf
+        is_outage = (
+            traffic.waits_out_outages and fault.may_pass and self._seconds == math.inf
+        )
         is_waited_out = is_outage and fault.is_repeatable
         if not is_waited_out and (not fault.retryable or self._exhausted(fault)):
             if is_outage:

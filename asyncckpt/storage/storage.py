@@ -346,7 +346,7 @@ class Storage:
 
         retries = self._retries()
         if self._backend.interruptible:  # Otherwise each attempt would leave a thread.
-            retries.patience = min(seconds, self.timeout)
+            retries.silence_limit = min(seconds, self.timeout)
         try:
             self._attempt(ask, retries)
         except Stall:
@@ -401,10 +401,10 @@ class Storage:
         *,
         lends_memory: bool = False,
     ) -> Result:
-        patience, traffic = retries.patience, self.traffic
+        silence_limit, traffic = retries.silence_limit, self.traffic
         with retries.attempting():
             watchdog = retries.request.attempt = Watchdog(
-                patience, longest=self.timeout, is_retry=retries.failures > 0
+                silence_limit, longest=self.timeout, is_retry=retries.failures > 0
             )
             if lends_memory:
                 self._borrowers.add(watchdog)
@@ -415,7 +415,7 @@ class Storage:
                 raise Stall(
                     f"nothing moved for {round(watchdog.deadline, 1):g} s",
                     "Check the store and the way to it, or raise timeout.",
-                    retryable=patience < self.timeout,
+                    retryable=silence_limit < self.timeout,
                     outcome_unknown=True,
                     is_outage=True,
                 ) from None

@@ -35,7 +35,7 @@ class Traffic:
         self.cancelled: tuple[type[StorageError], str] | None = None  # class and reason
 
     @property
-    def is_patient(self) -> bool:
+    def waits_out_outages(self) -> bool:
         return time.monotonic() < self.retry_until
 
     def note_answer(self) -> None:

@@ -19,14 +19,14 @@ from asyncckpt import (
     UsageError,
     open_checkpoint,
 )
-from asyncckpt.save.retention import Record, Retention
+from asyncckpt.save.retention import CommitRecord, Retention
 from tests.faults.injection import failing
 from tests.faults.job import LONG, Job, contents_of, copy_run, whole_steps
 
 losses = st.sampled_from([0, 0.5, 1, 1.0, -2, math.inf, math.nan, None, "low"])
 histories = st.lists(st.tuples(st.integers(0, 12), losses), min_size=1).map(
     lambda saves: [
-        Record(str(serial), step, {} if loss is None else {"loss": loss})
+        CommitRecord(str(serial), step, {} if loss is None else {"loss": loss})
         for serial, (step, loss) in enumerate(saves)
     ]
 )

@@ -26,7 +26,7 @@ _REMEDY = "Load it with from_pretrained instead."
 
 
 @dataclass
-class Placement:
+class Destinations:
     """Where saved tensors go. The names are the model's own."""
 
     steps: dict[str, Step] = field(default_factory=dict)
@@ -46,7 +46,7 @@ def place(
     *,
     is_original: bool,
     renames_only: bool = False,
-) -> Placement:
+) -> Destinations:
     """Find what each of the ``wanted`` tensors is made of.
 
     Some conversions change a tensor and keep its name, so a state_dict that was saved
@@ -90,8 +90,8 @@ def _has_conversions(found: HubModel) -> bool:
 
 def _renamed_by_diffusers(
     found: HubModel, saved: Mapping[str, Weight], wanted: Mapping[str, Shape]
-) -> Placement:
-    renamed, placed = dict(saved), Placement()
+) -> Destinations:
+    renamed, placed = dict(saved), Destinations()
     if fix := getattr(found.model, "_fix_state_dict_keys_on_load", None):
         fix(renamed)
     for name, weight in renamed.items():
@@ -101,13 +101,13 @@ def _renamed_by_diffusers(
     return placed
 
 
-def _score(placed: Placement, wanted: Mapping[str, Shape]) -> tuple[int, int]:
+def _score(placed: Destinations, wanted: Mapping[str, Shape]) -> tuple[int, int]:
     """Count the tensors that fit, and those that have a place at all."""
     steps = placed.steps
     return sum(shape_of(steps[name]) == wanted.get(name) for name in steps), len(steps)
 
 
-def _keeps_names(rules: list[Any], plain: Placement) -> bool:
+def _keeps_names(rules: list[Any], plain: Destinations) -> bool:
     """Whether ``save_pretrained`` would have written these names as they are."""
     loading = import_module("transformers.core_model_loading")
     undo = [
@@ -126,13 +126,13 @@ def _renamed(
     rules: list[Any],
     saved: Mapping[str, Weight],
     wanted: Mapping[str, Shape],
-) -> tuple[Placement, dict[str, tuple[Any, _Sources]]]:
+) -> tuple[Destinations, dict[str, tuple[Any, _Sources]]]:
     """Place what is only renamed, and group the rest by the tensor that it becomes."""
     loading = import_module("transformers.core_model_loading")
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {p: each for each in converters for p in each.source_patterns}
-    prefix, placed = model.base_model_prefix, Placement()
+    prefix, placed = model.base_model_prefix, Destinations()
     groups: dict[str, tuple[Any, _Sources]] = {}
     for key in sorted(saved, key=loading.dot_natural_key) if rules else saved:
         name, pattern = loading.rename_source_key(

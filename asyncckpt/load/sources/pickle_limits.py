@@ -18,7 +18,7 @@ _KEY_ITEMS = 256
 _SECONDS, _SECONDS_PER_BYTE = 5.0, 5e-6
 
 
-class Budget:
+class PickleBudget:
     """Counts what has been built from one pickle of ``size`` bytes."""
 
     def __init__(self, size: int, what: str) -> None:

@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from asyncckpt.format.limits import MAX_DIMS
-from asyncckpt.load.sources.pickle_limits import Budget
+from asyncckpt.load.sources.pickle_limits import PickleBudget
 from asyncckpt.load.sources.records import Record
 
 _PLAIN = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU][1-9][0-9]{0,6}")
@@ -26,7 +26,7 @@ CALLED = _SCALAR | _FROM_BUFFER
 BUILT = {"numpy.dtype", *_in_core("multiarray._reconstruct")}  # whole only with a state
 
 
-def called(name: str, args: tuple[Any, ...], budget: Budget) -> Any:
+def called(name: str, args: tuple[Any, ...], budget: PickleBudget) -> Any:
     match args:
         case (dtype, data) if name in _SCALAR:
             array = _array(data, dtype, (), "C", budget)
@@ -39,7 +39,7 @@ def called(name: str, args: tuple[Any, ...], budget: Budget) -> Any:
     return None
 
 
-def built(record: Record, budget: Budget) -> Any:
+def built(record: Record, budget: PickleBudget) -> Any:
     import numpy
 
     match record.name, record.args, record.state:
@@ -58,7 +58,7 @@ def built(record: Record, budget: Budget) -> Any:
     return None
 
 
-def _array(data: Any, dtype: Any, shape: Any, order: Any, budget: Budget) -> Any:
+def _array(data: Any, dtype: Any, shape: Any, order: Any, budget: PickleBudget) -> Any:
     import numpy
 
     if not (

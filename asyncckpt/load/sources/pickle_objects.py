@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from asyncckpt.load.sources import pickle_numpy, pickle_tensors
-from asyncckpt.load.sources.pickle_limits import Budget
+from asyncckpt.load.sources.pickle_limits import PickleBudget
 from asyncckpt.load.sources.pickle_tensors import FindStorage, Tensors
 from asyncckpt.load.sources.records import MAPPINGS, Record, held_by
 
@@ -37,7 +37,7 @@ class Objects:
     """Makes the objects of one pickle. None of them is shared with another pickle."""
 
     def __init__(
-        self, budget: Budget, memo: list[Any], find: FindStorage | None
+        self, budget: PickleBudget, memo: list[Any], find: FindStorage | None
     ) -> None:
         self._budget, self._memo = budget, memo
         self._tensors = Tensors(find)

@@ -15,7 +15,7 @@ from itertools import repeat
 from typing import Any
 
 from asyncckpt.errors import DamagedCheckpointError, NewerFormatError
-from asyncckpt.load.sources.pickle_limits import Budget
+from asyncckpt.load.sources.pickle_limits import PickleBudget
 from asyncckpt.load.sources.pickle_objects import Objects
 from asyncckpt.load.sources.pickle_tensors import FindStorage
 from asyncckpt.load.sources.records import Record
@@ -99,7 +99,7 @@ class _Machine:
         self, data: bytes, at: int, what: str, find: FindStorage | None
     ) -> None:
         self.data, self.at = data, at
-        self.budget = Budget(len(data), what)
+        self.budget = PickleBudget(len(data), what)
         self.memo: list[Any] = []
         self.outer: list[list[Any]] = []
         self.shortcut: Shortcut | None = None

@@ -16,7 +16,7 @@ from asyncckpt.state.restore.tensors import TensorList
 _STATE, _GROUPS = "state", "param_groups"
 
 
-class Entry(NamedTuple):
+class SavedEntry(NamedTuple):
     part: SavedPart
     path: Path  # as it was saved
     node: Any
@@ -30,9 +30,9 @@ class SavedKeys:
         self, parts: list[SavedPart], renames: Renames, ties: list[Renames]
     ) -> None:
         self._renames, self._ties = renames, ties
-        renamed: dict[Path, list[Entry]] = defaultdict(list)
-        unchanged: dict[Path, list[Entry]] = defaultdict(list)
-        tied: dict[Path, list[Entry]] = defaultdict(list)
+        renamed: dict[Path, list[SavedEntry]] = defaultdict(list)
+        unchanged: dict[Path, list[SavedEntry]] = defaultdict(list)
+        tied: dict[Path, list[SavedEntry]] = defaultdict(list)
         for part in parts:
             for path, node in trees.walk(part.packed.value):
                 for table, known in (
@@ -43,7 +43,7 @@ class SavedKeys:
                     if found and table is unchanged:
                         table = renamed
                     live, is_chosen = found or (known, False)
-                    table[live].append(Entry(part, path, node, is_chosen))
+                    table[live].append(SavedEntry(part, path, node, is_chosen))
         self.entries = tied | unchanged | renamed
 
     def twins_of(self, path: Path) -> list[Path]:
@@ -54,7 +54,7 @@ class SavedKeys:
         found = (_renamed(tie, path, None, None) for tie in self._ties)
         return [twin[0] for twin in found if twin]
 
-    def tensors_at(self, path: Path) -> Iterator[tuple[Entry, int]]:
+    def tensors_at(self, path: Path) -> Iterator[tuple[SavedEntry, int]]:
         for entry in self.entries.get(path, ()):
             if (number := trees.tensor_number(entry.node)) is not None:
                 yield entry, number

@@ -33,7 +33,7 @@ from asyncckpt.state.packing import PackedTensor
 from asyncckpt.state.restore.by_key import Filling, SavedKeys
 from asyncckpt.state.restore.context import Context
 from asyncckpt.state.restore.models import APART, MISSING, UNEXPECTED, plan_comparison
-from asyncckpt.state.restore.stored import Origin, SavedPart
+from asyncckpt.state.restore.stored import SavedPart, StoredName
 from asyncckpt.state.restore.tensors import LiveValue, TensorList, stored_in
 from asyncckpt.state.sources import Member
 from asyncckpt.strategies import subclasses
@@ -112,7 +112,7 @@ class StatefulLoad:
                 rank = entry.part.rank if entry.is_chosen else None
                 names = self._stored_names(entry.part, entry.path, at)
                 names += map(self._name_of, self._keys.twins_of(entry.path))
-                stored.claim(Origin(name, rank) for name in names)
+                stored.claim(StoredName(name, rank) for name in names)
 
     def plan(self, shared: set[int | None]) -> tuple[Any, list[Tensor]] | None:
         """Return the value to load and its tensors, or None if it does not fit.

@@ -24,7 +24,7 @@ from asyncckpt.strategies.optimizers import state_name
 _CLAIMED, _KEPT = 1, 2
 
 
-class Origin(NamedTuple):
+class StoredName(NamedTuple):
     """A name in the checkpoint, and the rank whose copy ``rename`` chose, if any."""
 
     name: str
@@ -75,10 +75,10 @@ class StoredState:
         self._saved, self._rank, self._same_ranks = saved, rank, same_ranks
         self.renames = renames
         self.home = rank if same_ranks else 0
-        self._origins: dict[str, Origin] = {}  # by live name, where that differs
+        self._origins: dict[str, StoredName] = {}  # by live name, where that differs
         self._moved: set[str] = set()  # stored names that mean nothing here
         self._chosen: set[TensorInfo] = set()  # copies that ``rename`` has picked out
-        self._claimed: set[Origin] = set()  # by this rank
+        self._claimed: set[StoredName] = set()  # by this rank
         self._claimed_by_any: set[str] = set()
         self._kept: set[str] = set()
         self._copies: set[str] = set()  # that any rank has chosen, as name@rank
@@ -87,19 +87,19 @@ class StoredState:
             self._rename()
         self.is_covered = not saved.manifest.homes or self._choose_home(wanted)
 
-    def origin(self, name: str) -> Origin | None:
+    def origin(self, name: str) -> StoredName | None:
         """Return what the checkpoint calls a live tensor."""
         if origin := self._origins.get(name):
             return origin
-        return None if name in self._moved else Origin(name)
+        return None if name in self._moved else StoredName(name)
 
     def live_name(self, name: str, rank: int) -> str | None:
         """Return what this job calls a weight of saved ``rank``, if anything."""
         if not self.renames:
             return name
         live = self._live_names
-        found = live.get(Origin(name, rank)) or live.get(Origin(name))
-        return found or (name if self.origin(name) == Origin(name) else None)
+        found = live.get(StoredName(name, rank)) or live.get(StoredName(name))
+        return found or (name if self.origin(name) == StoredName(name) else None)
 
     def find(self, name: str) -> TensorInfo | None:
         """Return the stored tensor that this rank should take for a live one."""
@@ -183,7 +183,7 @@ class StoredState:
 
     # What no rank has a place for can be told only once all have made their claims.
 
-    def claim(self, origins: Iterable[Origin | None]) -> None:
+    def claim(self, origins: Iterable[StoredName | None]) -> None:
         self._claimed.update(filter(None, origins))
 
     def claims(self, components: Iterable[str]) -> Claims:
@@ -223,7 +223,7 @@ class StoredState:
 
     def is_claimed(self, name: str) -> bool:
         """Whether any rank has a place for the tensor of this stored name."""
-        if Origin(name) in self._claimed:
+        if StoredName(name) in self._claimed:
             return True
         own = self._saved.own(self.home).get(name)
         # Another rank's claim to that name is for its own copy.
@@ -303,7 +303,7 @@ class StoredState:
         return has_all()
 
     @cached_property
-    def _live_names(self) -> dict[Origin, str]:
+    def _live_names(self) -> dict[StoredName, str]:
         return {origin: name for name, origin in self._origins.items()}
 
     def _rename(self) -> None:
@@ -315,14 +315,16 @@ class StoredState:
             )
         for rank in ranks:
             for name, tensor in (saved.tensors | saved.own(rank)).items():
-                is_added = saved.has_held(rank, name) and self._add(Origin(name, rank))
+                is_added = saved.has_held(rank, name) and self._add(
+                    StoredName(name, rank)
+                )
                 if is_added and saved.is_shared(tensor):
                     self._moved.add(name)
         for name in saved.tensors | saved.own(self.home):
-            if name not in self._moved and self._add(Origin(name)):
+            if name not in self._moved and self._add(StoredName(name)):
                 self._moved.add(name)
 
-    def _add(self, origin: Origin) -> bool:
+    def _add(self, origin: StoredName) -> bool:
         """Record the live name of a model's tensor, if a rule gives it one."""
         components = self._saved.manifest.components
         component = component_of(origin.name, components)

@@ -70,9 +70,6 @@ class TagFiles:
     def archive(self, name: str) -> Archive:
         return Archive(self.files.storage, self.files.blob(name))
 
-    def has_optimizer_files(self) -> bool:
-        return bool(self._optimizers)
-
     def expect(self, stages: int, ranks: int, witness: str) -> None:
         """Raise unless just the files of that many are here, as ``witness`` says."""
         models = [
