@@ -73,7 +73,8 @@ def export(
         dtype: For the floating-point weights. By default, what the model ran in.
         max_shard_size: Bytes, or text such as ``"2GB"``. Beyond it the weights are
             split into shards with an index.
-        overwrite: Replace a model that is already there. Other files always stay.
+        overwrite: Replace a model that is already there, and its tokenizer if the
+            checkpoint has one. Other files always stay.
         storage_options: For each of the two that is a URL. By default a target on the
             same kind of store takes those that ``checkpoint`` was opened with.
         original_format: Give the names and shapes that transformers'

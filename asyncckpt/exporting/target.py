@@ -132,8 +132,7 @@ class Target:
             elif (
                 re.fullmatch(self._replaces, name)
                 or name in self._tokenizer
-                # A stale one, such as a chat template, would change the new tokenizer.
-                or (self._tokenizer and tokenizer.is_its_file(name))
+                or tokenizer.is_stale(name, self._tokenizer)
             ):
                 found.append(entry._replace(name=name))
         return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from asyncckpt.errors import format_truncated
 from asyncckpt.exporting.plan import ExportedFile
@@ -28,6 +28,14 @@ _FILE = re.compile(
     r"|tokenizer\.model\.v\w+|[\w.-]+\.(spm|tiktoken|tokenizer)"
     rf"|{TEMPLATES}/[^/]+\.jinja"
 )
+# Those that a load, or an inference engine, looks for whatever the tokenizer's class.
+_COMMON = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|tekken|vocab)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.(jinja|json)|tokenizer\.model\.v\w+"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model"
+    rf"|{TEMPLATES}/[^/]+\.jinja"
+)
+_PREPROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json")
 _CODE = re.compile(r"(tokenization|feature_extraction|(\w+_)?processing)_\w+\.py")
 # A load would take these for the model, or the next export for its own leftovers.
 _RESERVED = re.compile(
@@ -38,8 +46,14 @@ _RESERVED = re.compile(
 )
 
 
-def is_its_file(name: str) -> bool:
-    return bool(_FILE.fullmatch(name))
+def is_stale(name: str, written: Collection[str]) -> bool:
+    """Whether a load would mix an old file, such as a chat template, with ``written``.
+
+    A processor's other parts stay: a feature extractor does not replace a tokenizer.
+    """
+    if name in _PREPROCESSORS:
+        return "processor_config.json" in written
+    return bool(_COMMON.fullmatch(name)) and any(map(_COMMON.fullmatch, written))
 
 
 def tokenizer_files(reader: CheckpointSource) -> tuple[list[ExportedFile], list[str]]:
@@ -78,7 +92,7 @@ def _beside(folder: Files) -> tuple[list[ExportedFile], list[str]]:
     if _is_file(folder):
         return [], []
     found = list(_listed(folder))
-    if not any(is_its_file(name) for name, _, _ in found):
+    if not any(_FILE.fullmatch(name) for name, _, _ in found):
         return [], []
     if links := [name for name, files, own in found if _is_plain_link(files, own)]:
         return [], [
@@ -103,9 +117,9 @@ def _listed(files: Files) -> Iterator[tuple[str, Files, str]]:
         if entry.is_folder and not entry.is_link and _FOLDER.fullmatch(name):
             inner = files.inside(name)
             for own in filter(inner.has_file, inner.entries):
-                if is_its_file(own) or is_its_file(f"{name}/{own}"):
+                if _FILE.fullmatch(own) or _FILE.fullmatch(f"{name}/{own}"):
                     yield f"{name}/{own}", inner, own
-        elif not entry.is_folder and (is_its_file(name) or _CODE.fullmatch(name)):
+        elif not entry.is_folder and (_FILE.fullmatch(name) or _CODE.fullmatch(name)):
             yield name, files, name
 
 

@@ -79,6 +79,25 @@ def test_another_tokenizer_in_the_target_stays_until_overwrite(tmp_path, name, c
     assert beside_weights(out) == FILES | {"README.md": b"mine"}
 
 
+@pytest.mark.parametrize(
+    ("written", "removed"),
+    [
+        ("preprocessor_config.json", ()),
+        ("tokenizer.json", ("vocab.json", "chat_template.jinja")),
+        ("processor_config.json", ("preprocessor_config.json",)),
+    ],
+)
+def test_overwrite_removes_only_what_the_files_supersede(tmp_path, written, removed):
+    names = "tokenizer.json vocab.json chat_template.jinja preprocessor_config.json"
+    names += " processor_config.json label_vocab.json normalizer.json dict.txt"
+    (out := tmp_path / "out").mkdir()
+    for name in names.split():
+        (out / name).write_bytes(b"old")
+    export(with_files(tmp_path / "run", {written: b"new"}), out, overwrite=True)
+    kept = {name: b"old" for name in names.split() if name not in removed}
+    assert beside_weights(out) == kept | {written: b"new"}
+
+
 def test_the_same_tokenizer_does_not_take_it(tmp_path):
     (out := tmp_path / "out").mkdir()
     (out / "tokenizer.json").write_bytes(FILES["tokenizer.json"])
