@@ -69,8 +69,7 @@ class MeanReader:
             return []
         return [
             "These buffers differ between the checkpoints and have no mean, so they "
-            f"are those of step {self._members[0].reader.manifest.step}: "
-            f"{format_truncated(names, 3)}."
+            f"are those of {self._members[0].place}: {format_truncated(names, 3)}."
         ]
 
     def _begin(self, window: Sequence[Asked], read: list[memoryview]) -> list[_Sum]:

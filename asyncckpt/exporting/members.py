@@ -48,13 +48,14 @@ class ExportSource:
 
 
 def newest_first(readers: Sequence[CheckpointSource]) -> list[CheckpointSource]:
-    """Sort by step; of equal steps, the later in the list is the newer.
+    """Sort by step; of equal steps, the later in the list is the newer."""
+    return sorted(readers, key=lambda reader: reader.manifest.step)[::-1]
 
-    It refuses a checkpoint that is there twice, or is known to have diverged.
-    """
-    ordered = sorted(readers, key=lambda reader: reader.manifest.step)[::-1]
+
+def check_members(readers: Sequence[CheckpointSource]) -> None:
+    """Refuse a checkpoint that is there twice, or is known to have diverged."""
     seen: dict[object, CheckpointSource] = {}
-    for reader in ordered if len(ordered) > 1 else ():
+    for reader in readers:
         manifest = reader.manifest
         identity: object = _place(reader), manifest.folder
         if isinstance(reader, Reader):  # The indexes' hashes show a copy too.
@@ -73,7 +74,6 @@ def newest_first(readers: Sequence[CheckpointSource]) -> list[CheckpointSource]:
                 "would spoil the mean. Choose other steps: `asyncckpt ls` shows which "
                 "are finite."
             )
-    return ordered
 
 
 def leader(members: Sequence[ExportSource]) -> ExportSource:

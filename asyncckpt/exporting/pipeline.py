@@ -19,6 +19,7 @@ from asyncckpt.exporting.find import find_model
 from asyncckpt.exporting.members import (
     ExportSource,
     adapter_warnings,
+    check_members,
     leader,
     newest_first,
     pair_tensors,
@@ -99,14 +100,18 @@ def choose(given: list[CheckpointSource], last: int | None) -> list[CheckpointSo
     """Return the checkpoints to export, newest first."""
     if not given:
         raise UsageError("The list of checkpoints is empty. Give one or more.")
-    if last is not None:
-        if len(given) > 1:
-            raise UsageError(
-                "last (--last) counts back from one checkpoint, and several were "
-                "given. Give just the newest, or leave last out."
-            )
-        given = with_ancestors(given[0], whole_number(last, "last", 1))
-    return newest_first(given)
+    if last is None:
+        chosen = newest_first(given)
+    elif len(given) > 1:
+        raise UsageError(
+            "last (--last) counts back from one checkpoint, and several were given. "
+            "Give just the newest, or leave last out."
+        )
+    else:  # Not sorted by step: another tool's files may record none.
+        chosen = with_ancestors(given[0], whole_number(last, "last", 1))
+    if len(chosen) > 1:
+        check_members(chosen)
+    return chosen
 
 
 def export_options(

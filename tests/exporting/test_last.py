@@ -69,6 +69,18 @@ def test_it_never_takes_fewer(run, last):
         last(2, list_checkpoints(run))
 
 
+def test_a_gap_that_retention_left_draws_a_warning(run, last, caplog):
+    job(run, 50, resume=20)
+    shutil.rmtree(open_checkpoint(run, 30).path)  # It was rolled back, so is no loss.
+    assert last(3) == [10, 20, 50]
+    job(run, 60, 70, resume=None)
+    shutil.rmtree(open_checkpoint(run, 50).path)
+    assert last(2) == [60, 70]
+    assert "have been deleted" not in caplog.text
+    assert last(3) == [20, 60, 70]
+    assert "step 70, 60, 20, and saves between them" in caplog.text
+
+
 def test_another_jobs_saves_do_not_count(run, last):
     job(run, 15, 45)
     assert last(2) == [15, 45]
@@ -123,13 +135,17 @@ def test_a_damaged_one_is_not_passed_over(run, last):
         last(3)
 
 
-def test_another_tools_series(tmp_path, last):
+def test_another_tools_series(tmp_path, last, caplog):
     (run := tmp_path / "theirs").mkdir()
     for step in (8, 9, 10, 100):
-        torch.save({"weight": torch.eye(128)[[step]]}, run / f"ckpt_{step}.pt")
+        state = {"weight": torch.eye(128)[[step]], "count": torch.tensor(step)}
+        torch.save(state, run / f"ckpt_{step}.pt")  # which records no step
     (run / "log_50.txt").touch()
+    assert last(3, run / "ckpt_10.pt") == [8, 9, 10]
+    assert tensors_in(tmp_path / "out")["count"] == 10
+    assert "have been deleted" not in caplog.text
     assert last(3, run) == [9, 10, 100]
-    assert last(2, run / "ckpt_9.pt") == [8, 9]
+    assert "have been deleted" in caplog.text
     with pytest.raises(CheckpointNotFoundError, match="only 4"):
         last(5, run)
 

@@ -86,7 +86,7 @@ def test_any_module_in_any_order(tmp_path, monkeypatch, caplog, window):
     first, second, third = save_each(models, tmp_path)
     export([second.path, third, Path(first.path)], tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), mean_of([m.state_dict() for m in models]))
-    assert "they are those of step 2: flags." in caplog.text
+    assert f"they are those of {third.path}: flags." in caplog.text
 
 
 def test_it_is_rounded_once_and_never_overflows(tmp_path):
