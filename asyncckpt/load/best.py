@@ -21,6 +21,7 @@ from asyncckpt.storage.catalog import newest_first
 
 # The objects in which our Trainer mixin, and a plain Trainer, keep their progress.
 _MIXIN, _TRAINER = "trainer", "trainer_state"
+_MIXIN_TYPE = "Progress"  # A program's own object may be a "trainer" too.
 _NUMBERED = re.compile(r".*checkpoint-([0-9]{1,18})/?", re.DOTALL)
 
 
@@ -34,7 +35,7 @@ def open_best(storage: Storage, rule: Best | None = None) -> CheckpointSource:
         )
     if isinstance(newest, ForeignSource):
         return _trainers_best(storage, newest, rule)
-    if not rule and (step := _value(newest, _MIXIN, "best", "step")) is not None:
+    if not rule and (step := _mixins_best_step(newest)) is not None:
         # The mixin marks the save, since a rolled-back one may have a better metric.
         with suppress(CheckpointNotFoundError):
             return _open(storage, Best(f"best_at_step_{step}", "max"), newest)
@@ -48,6 +49,12 @@ def open_best(storage: Storage, rule: Best | None = None) -> CheckpointSource:
 def _open(storage: Storage, rule: Best, newest: CheckpointSource) -> Reader:
     commit = best_of(storage, rule, newest.manifest.lineage)
     return Reader(storage, commit.folder, commit.manifest)
+
+
+def _mixins_best_step(newest: CheckpointSource) -> int | None:
+    progress = newest.manifest.components.get(_MIXIN)
+    is_mixins = progress and progress.type == _MIXIN_TYPE
+    return _value(newest, _MIXIN, "best", "step") if is_mixins else None
 
 
 def _recorded_rule(storage: Storage, newest: Manifest) -> Best:

@@ -82,8 +82,18 @@ def test_another_tool_records_none(tmp_path):
         open_checkpoint(tmp_path, "best")
 
 
+def test_a_programs_own_trainer_is_not_taken_for_the_mixin(tmp_path):
+    objects = {"trainer": Holder({"best": {"step": 1}})}
+    with AsyncCheckpointer(objects, tmp_path, keep_best=Best("loss")) as checkpointer:
+        checkpointer.save(2, metadata={"loss": 0.1})
+    assert open_checkpoint(tmp_path, "best").step == 2
+
+
 def test_a_trainers_best_that_was_deleted(tmp_path):
-    progress = Holder({"best": {"step": 1}})
+    class Progress(Holder):
+        """Has the name of the mixin's."""
+
+    progress = Progress({"best": {"step": 1}})
     with AsyncCheckpointer({"trainer": progress}, tmp_path) as checkpointer:
         checkpointer.save(1, metadata={"best_at_step_1": 5.0})
         checkpointer.save(2)
