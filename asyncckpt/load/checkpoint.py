@@ -102,7 +102,7 @@ class Checkpoint:
         """What a saved object's ``state_dict`` returned, with whole tensors on the CPU.
 
         It is the first rank's, and ``name@3`` is rank 3's. Of an optimizer it is only
-        the ``param_groups``. A list of parts gives a list.
+        the ``param_groups``. Several parts give a list.
         """
         from asyncckpt.load.object_state import read_state
 

@@ -33,7 +33,7 @@ class _Groups(Struct):
 
 
 def read_state(reader: CheckpointSource, asked: str) -> Any:
-    """Call it inside ``naming_damage``. A list of parts gives a list."""
+    """Call it inside ``naming_damage``. Several parts give a list."""
     name, rank = _component(reader, asked)
     saved, component = reader.saved, reader.manifest.components[name]
     if component.kind == "model":
