@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -30,12 +31,18 @@ class DrivenLoader:
         self._rng: dict[str, Any] | None = None  # from before that batch was read
         self._saved_rng: dict[str, Any] | None = None
         self._was_exhausted = False
-        self._has_own_state = LoaderView(loader).base is None and is_stateful(loader)
+        self.has_own_state = is_stateful(loader)
+        # The tracker saves such a state only within an epoch.
+        self._is_opaque = self.has_own_state and LoaderView(loader).base is None
 
     @property
     def taken(self) -> int:
         """The batches of its current pass that were trained on."""
         return (self._tracker.pinned or self._tracker.place)["taken"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker may get a copy of the trainer, and has no use for a tracker.
+        return itemgetter(0), ([self._loader],)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -68,7 +75,7 @@ class DrivenLoader:
     def state_dict(self) -> dict[str, Any]:
         """What a resume needs beside the tracker's position."""
         state = {"taken": self.taken, "exhausted": self._is_exhausted, "rng": self._rng}
-        if self._has_own_state and not self.taken:
+        if self._is_opaque and not self.taken:
             state["between_epochs"] = copied(self._loader.state_dict())
         return state
 
@@ -77,7 +84,7 @@ class DrivenLoader:
         if not is_same_world:
             return
         self._saved_rng = state["rng"]
-        if self._has_own_state and "between_epochs" in state:
+        if self._is_opaque and "between_epochs" in state:
             # It may take this for the rest of the last epoch, and yield nothing once.
             with rng.unchanged(self._device):
                 self._loader.load_state_dict(copied(state["between_epochs"]))

@@ -62,6 +62,7 @@ __all__ = [
     "SavedFiles",
     "digest_of",
     "format_truncated",
+    "has_failed",
     "is_secret_key",
     "is_storable",
     "loader_sizes",
@@ -129,6 +130,15 @@ def is_storable(value: object) -> bool:
     return True
 
 
+def has_failed(pending: PendingSave) -> bool:
+    """It does not wait, and leaves the error to be raised as usual."""
+    return _error_of(pending) is not None
+
+
+def _error_of(pending: PendingSave) -> object:
+    return getattr(pending._outcome.value, "error", None)
+
+
 def loader_sizes(loader: object) -> tuple[int | None, int | None]:
     """The samples in its dataset, and in one batch over all ranks, where known."""
     view = LoaderView(loader)
@@ -153,8 +163,8 @@ class Handle(AsyncCheckpointer):
         super().__init__(*args, **kwargs)
         self._before_waiting = before_waiting
 
-    def saving_files(self, files: LateFiles, *, is_last: bool) -> Self:
-        save = replace(self._options.save, late_files=files, is_last=is_last)
+    def saving_files(self, files: LateFiles) -> Self:
+        save = replace(self._options.save, late_files=files)
         self._options = replace(self._options, save=save)
         return self
 
@@ -269,8 +279,7 @@ class Handle(AsyncCheckpointer):
             return False
         self._before_waiting()
         self._run.make_way()
-        error = getattr(pending._outcome.value, "error", None)
-        return isinstance(error, OutageError)
+        return isinstance(_error_of(pending), OutageError)
 
     def save(self, *args: Any, **kwargs: Any) -> PendingSave:
         self._before_waiting()

@@ -205,29 +205,6 @@ def plateau_on_metrics_gathered_over_the_epoch():
 
 
 @scene
-def two_optimizers_stepped_by_hand():
-    class Manual(Module):
-        def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
-
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(super().training_step(batch, batch_idx))
-            for optimizer in self.optimizers() if batch_idx % 2 else ():
-                optimizer.step()
-                optimizer.zero_grad()
-
-        def train_dataloader(self):
-            return shuffled(8)
-
-        def configure_optimizers(self):
-            first, *rest = self.parameters()
-            return torch.optim.AdamW(rest), torch.optim.SGD([first], 0.1, 0.9)
-
-    return Manual(), {}, {}
-
-
-@scene
 def state_in_every_hook():
     class Data(pl.LightningDataModule):
         served = 0
@@ -401,3 +378,125 @@ def early_stopping():
     stopping = callbacks.EarlyStopping("val_loss", min_delta=10, patience=2)
     options = {"max_epochs": 9, "val_check_interval": 3}
     return Module(), options | {"callbacks": [stopping]}, {}
+
+
+@scene
+def plateau_on_metrics_that_are_seldom_logged():
+    class Seldom(Module):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if batch_idx == 0:
+                self.mean(loss.detach())
+                self.log("first", loss, on_step=False, on_epoch=True, batch_size=2)
+                self.log("mean", self.mean, on_step=False, on_epoch=True)
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
+            scheduler = plateau(optimizer, "max", patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "first"}]
+
+    return Seldom(), {}, {}
+
+
+@scene
+def stream_that_ends_before_its_limit():
+    return on(DataLoader(Stream(), 2), limit_train_batches=6)
+
+
+@scene
+def data_module_that_counts_its_loaders():
+    class Shards(pl.LightningDataModule):
+        shard = 0
+
+        def train_dataloader(self):
+            self.shard += 1
+            return DataLoader(rows(6, seed=self.shard), 2)
+
+        def val_dataloader(self):
+            return DataLoader(rows(2), 2)
+
+        def state_dict(self):
+            return {"shard": self.shard}
+
+        def load_state_dict(self, state):
+            self.shard = state["shard"]
+
+    return Module(), {"reload_dataloaders_every_n_epochs": 1}, {"datamodule": Shards()}
+
+
+@scene
+def random_subset_drawn_for_the_estimated_steps():
+    class Subset(Module):
+        def train_dataloader(self):
+            return DataLoader([rows(20)[pick] for pick in torch.randperm(20)[:6]], 2)
+
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 9
+            return super().configure_optimizers()
+
+    return Subset(), {}, {}
+
+
+def two_optimizers(steps_at, **which):
+    class Manual(Module):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            for optimizer, every in zip(
+                self.optimizers(**which), steps_at, strict=True
+            ):
+                if (batch_idx + 1) % every == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        def train_dataloader(self):
+            return shuffled(8)
+
+        def configure_optimizers(self):
+            first, *rest = self.parameters()
+            return torch.optim.AdamW(rest), torch.optim.SGD([first], 0.1, 0.9)
+
+    return Manual(), {}, {}
+
+
+@scene
+def two_optimizers_stepped_by_hand_at_their_own_pace():
+    return two_optimizers((1, 2))
+
+
+@scene
+def callback_that_copies_the_weights_as_it_loads():
+    class Teacher(pl.Callback):
+        def on_train_start(self, trainer, module):
+            self.seen = getattr(self, "seen", module.net.pos.weight).tolist()
+            assert self.seen == module.net.pos.weight.tolist()
+
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            self.seen = module.net.pos.weight.clone()
+
+    return Module(), {"callbacks": [Teacher()]}, {}
+
+
+@scene
+def pruning():
+    class Pruned(Module):
+        def configure_callbacks(self):
+            layers = [(self.net.blocks[0].up, "weight")]
+            return callbacks.ModelPruning(
+                "l1_unstructured",
+                layers,
+                amount=0.2,
+                use_lottery_ticket_hypothesis=False,
+                make_pruning_permanent=False,
+            )
+
+    return Pruned(), {}, {}

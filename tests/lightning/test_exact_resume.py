@@ -15,6 +15,7 @@ LONG = bool(os.environ.get("ASYNCCKPT_LONG"))
 # new loader. The callback opens each once, as its first batch is read.
 OTHER_DRAWS = (
     "epoch_start_that_sets_what_nobody_saves",
+    "data_module_that_counts_its_loaders",
     "loader_built_anew_at_random",
     "loader_that_runs_out_first",
     "loaders_that_cycle",

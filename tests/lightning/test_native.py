@@ -4,9 +4,9 @@ import os
 from itertools import product
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 
-from asyncckpt import list_checkpoints
+from asyncckpt import UnsupportedStateError, list_checkpoints
 from asyncckpt.integrations.lightning import AsyncCheckpoint
 from tests.lightning.layouts import STRATEGIES, run
 from tests.support.ranks import run_ranks
@@ -19,8 +19,10 @@ MOVES = (
 )
 
 
-def lightnings_own(layout, folder):
-    module = run(layout, max_epochs=1, callbacks=[ModelCheckpoint(folder, "old")])
+def lightnings_own(layout, folder, *others):
+    module = run(
+        layout, max_epochs=1, callbacks=[*others, ModelCheckpoint(folder, "old")]
+    )
     return module.seen["end"], folder / "old.ckpt"
 
 
@@ -40,6 +42,14 @@ def move(folder):
             module.trace[0][:2],
             rate,
             tested.result[0]["val_loss"],
+        )
+    average = [EMAWeightAveraging(use_buffers=False)]
+    _, path = lightnings_own("ddp", folder / "averaged", *average)
+    with pytest.raises(UnsupportedStateError, match="changes the weights"):
+        run(
+            "zero2",
+            callbacks=[*average, AsyncCheckpoint(folder / "no")],
+            ckpt_path=path,
         )
     return results
 

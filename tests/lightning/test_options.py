@@ -1,11 +1,12 @@
 """What the callback saves and keeps, and which checkpoint a call starts from."""
 
 import copy
+import pickle
 import threading
 
 import pytest
 import torch
-from lightning.pytorch import callbacks
+from lightning.pytorch import LightningDataModule, callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 
@@ -29,6 +30,7 @@ from tests.lightning.jobs import (
     shuffled,
     weights,
 )
+from tests.lightning.scenes import two_optimizers
 
 Module = module_class()
 
@@ -103,6 +105,17 @@ def test_a_stopped_job_goes_on_as_if_it_had_not_stopped(tmp_path, whole, how, st
     resumed = fit(tmp_path, seed=1, every=100)
     assert resumed.trace == whole.trace[-len(resumed.trace) :]
     assert resumed.trace[0][0] == stop
+
+
+def test_a_stop_that_waits_for_min_steps_is_not_forgotten(tmp_path):
+    class Stop(callbacks.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop |= trainer.global_step == 2
+
+    options = {"every": 1, "trainer": {"min_steps": 7}}
+    with pytest.raises(Killed):
+        fit(tmp_path, others=[Stop(), kill_at(4)], **options)
+    assert fit(tmp_path, others=[Stop()], **options).trainer.global_step == 7
 
 
 def test_the_best_is_saved_when_it_is_validated_and_only_then_ranked(tmp_path):
@@ -240,13 +253,19 @@ def test_a_load_hook_may_resize_the_model_and_read_the_saved_weights(tmp_path):
 
 def test_hyperparameters_are_kept_without_credentials_or_classes(tmp_path):
     class Configured(Module):
-        def __init__(self, rate=0.1, hf_token="hunter2", kind=torch.nn.GELU):
+        def __init__(
+            self,
+            rate=0.1,
+            hf_token="hunter2",
+            kind=torch.nn.GELU,
+            sources=("https://me:hunter2@host/x", {"api_key": "hunter2"}),
+        ):
             super().__init__()
             self.save_hyperparameters()
 
     fit(tmp_path, Configured, trainer={"max_epochs": 1})
     saved = open_checkpoint(tmp_path).read_state("lightning")["checkpoint"]
-    assert saved["hyper_parameters"] == {"rate": 0.1}
+    assert saved["hyper_parameters"] == {"rate": 0.1, "sources": ("https://host/x", {})}
 
 
 def test_state_that_needs_pickle_is_refused_by_name(tmp_path):
@@ -274,8 +293,10 @@ def test_wrong_options_are_refused_at_once(tmp_path):
         fit(tmp_path, others=[AsyncCheckpoint(tmp_path / "other")])
 
 
-def test_trial_runs_neither_save_nor_load(tmp_path):
-    fit(tmp_path / "run", trainer={"fast_dev_run": 2})
+def test_trial_runs_neither_save_nor_resume(tmp_path):
+    fit(tmp_path / "run", trainer={"max_steps": 1})
+    assert fit(tmp_path / "run", trainer={"fast_dev_run": 2}).trace[0][0] == 0
+    fit(tmp_path / "run", trainer={"fast_dev_run": 2}, ckpt_path=tmp_path / "run")
     module = Module()
     module.lr = 0.1
     trainer = make_trainer(
@@ -283,7 +304,7 @@ def test_trial_runs_neither_save_nor_load(tmp_path):
         default_root_dir=tmp_path,
     )
     Tuner(trainer).lr_find(module, num_training=4, update_attr=False)
-    assert steps(tmp_path / "run") == []
+    assert steps(tmp_path / "run") == [1]
 
 
 def test_a_search_inside_fit_gets_batches_and_is_not_saved(tmp_path):
@@ -329,3 +350,94 @@ def test_the_trainer_is_left_as_it_was(tmp_path):
         assert not [name for name in vars(obj) if callable(getattr(type(obj), name, 0))]
     callback = copy.deepcopy(trainer.checkpoint_callback)
     assert callback.best_model_path == open_checkpoint(tmp_path).path
+
+
+def test_a_run_that_starts_from_another_finds_its_own_best(tmp_path):
+    best = {"keep_best": Best("val_loss"), "every": 100}
+    fit(tmp_path / "a", scripted({5: 0.1}), trainer={"max_epochs": 1}, **best)
+    fit(tmp_path / "b", scripted({10: 0.5}), ckpt_path=tmp_path / "a", **best)
+    assert open_checkpoint(tmp_path / "b", "best").step == 10
+
+
+def test_what_an_earlier_fit_froze_stays_frozen(tmp_path):
+    class Freezing(Module):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:
+                self.net.pos.requires_grad_(False)
+
+    module = fit(tmp_path, Freezing, trainer={"max_epochs": 1})
+    fit(tmp_path, lambda: module, trainer={"max_epochs": 2})
+    assert not fit(tmp_path, Freezing).net.pos.weight.requires_grad
+
+
+def test_epochs_are_saved_if_the_step_never_moves(tmp_path):
+    module, _, _ = two_optimizers((1, 1), use_pl_optimizer=False)
+    with our_warnings() as warned:
+        fit(tmp_path, lambda: module, every=2)
+    assert [each.metadata["epoch"] for each in list_checkpoints(tmp_path)][-2:] == [
+        2,
+        3,
+    ]
+    assert sum("global_step is still 0" in each for each in warned) == 1
+
+
+def test_evaluation_gets_the_weights_that_lightning_would(tmp_path):
+    class Swap(callbacks.Callback):
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            module.net.pos.weight.data += 1
+
+    class Edited(scripted({})):
+        def on_save_checkpoint(self, checkpoint):
+            saved = checkpoint["state_dict"].items()
+            checkpoint["state_dict"] = {k[4:]: v.detach() for k, v in saved}
+
+        def on_load_checkpoint(self, checkpoint):
+            saved = checkpoint["state_dict"]
+            del saved["blocks.0.up.bias"]
+            saved["blocks.0.gate"] = 2 * saved["blocks.0.gate"]
+            checkpoint["state_dict"] = {f"net.{k}": v for k, v in saved.items()}
+
+    trained = fit(tmp_path / "run", Edited, trainer={"max_epochs": 1})
+    trained.trainer.save_checkpoint(tmp_path / "own.ckpt")
+    assert not [n for n in open_checkpoint(tmp_path / "run").names() if "/others/" in n]
+    tested = []
+    for name in ("own.ckpt", "run"):
+        torch.manual_seed(1)
+        module = Edited()
+        module.strict_loading = False
+        trainer = make_trainer(callbacks=[Swap(), AsyncCheckpoint(tmp_path / "run")])
+        trainer.test(module, ckpt_path=tmp_path / name, verbose=False)
+        tested.append(module.tested)
+    assert tested[0] == tested[1] != weights(trained)
+
+    with our_warnings() as warned:
+        fit(tmp_path / "run", Edited, trainer={"max_epochs": 2})
+    assert ["['state_dict']" in each for each in warned] == [True]
+
+
+class Picklable(Module):
+    pass
+
+
+class Collating(LightningDataModule):
+    """A spawned worker gets a copy of it, and so of its Trainer."""
+
+    def train_dataloader(self):
+        return shuffled()
+
+    def val_dataloader(self):
+        return shuffled()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        loop = pickle.loads(pickle.dumps(self)).trainer.fit_loop
+        assert loop.on_advance_end.__self__ is loop
+        return batch
+
+
+def test_a_worker_can_be_given_a_copy_of_the_trainer(tmp_path):
+    for steps_in_all in (1, 2):
+        trainer = make_trainer(
+            callbacks=[AsyncCheckpoint(tmp_path)], max_steps=steps_in_all
+        )
+        trainer.fit(Picklable(), datamodule=Collating())
+    assert steps(tmp_path) == [1, 2]

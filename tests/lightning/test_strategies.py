@@ -4,10 +4,19 @@ import os
 from itertools import product
 
 import pytest
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DDPStrategy
 
-from asyncckpt import list_checkpoints
+from asyncckpt import Best, list_checkpoints, open_checkpoint
 from asyncckpt.integrations.lightning import AsyncCheckpoint
-from tests.lightning.jobs import PACKAGES, Killed, kill_at, our_warnings
+from tests.lightning.jobs import (
+    PACKAGES,
+    Killed,
+    kill_at,
+    make_trainer,
+    module_class,
+    our_warnings,
+)
 from tests.lightning.layouts import STRATEGIES, run
 from tests.support.ranks import run_ranks
 
@@ -65,6 +74,57 @@ def resume(folder):
         package = dict(JOBS)[source]
         results[source, layout] = resume_from(folder, source, layout, package, "moved")
     return results
+
+
+def in_bf16_with_accumulation(folder):
+    """DeepSpeed accumulates across epochs, so the first one ends with gradients."""
+    options = {"accumulate_grad_batches": 2, "precision": "bf16-true"}
+    best = {"keep_best": Best("val_loss"), "keep_last": 99, "every": 99}
+    callback = AsyncCheckpoint(folder / "whole", **best)
+    whole = run("zero2", max_epochs=2, callbacks=[callback], **options)
+    first, exact, *_ = list_checkpoints(folder / "whole")
+    ends = []
+    for checkpoint in (exact, first):
+        given = {"callbacks": [AsyncCheckpoint(folder / str(len(ends)))], **options}
+        with our_warnings() as warned:
+            module = run(
+                "zero2", seed=1, max_epochs=2, ckpt_path=checkpoint.path, **given
+            )
+        ends.append((module.seen["end"] == whole.seen["end"], len(warned)))
+    tested = run("zero2", "validate", seed=1, ckpt_path=first.path, **given)
+    return ends, tested.result[0]["val_loss"], first.metadata["val_loss"]
+
+
+def validate_by_unequal_clocks(folder):
+    class Clock(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer._last_val_time -= 3600 * (trainer.global_rank == 0)
+
+    class Unsynchronised(module_class()):
+        def validation_step(self, batch):
+            self.log("val_loss", float(-self.global_step), batch_size=2)
+
+    callbacks = [Clock(), AsyncCheckpoint(folder, keep_best=Best("val_loss"))]
+    trainer = make_trainer(
+        devices=2,
+        strategy=DDPStrategy(broadcast_buffers=False),
+        max_steps=2,
+        val_check_interval={"minutes": 10},
+        callbacks=callbacks,
+    )
+    trainer.fit(Unsynchronised())
+    return open_checkpoint(folder, "best").step
+
+
+def awkward_jobs(folder):
+    return in_bf16_with_accumulation(folder), validate_by_unequal_clocks(folder / "c")
+
+
+def test_pending_gradients_16_bits_and_ranks_that_validate_alone(tmp_path):
+    ((ends, loss, saved_loss), best), _ = run_ranks(2, awkward_jobs, tmp_path)
+    assert ends == [(True, 0), (False, 1)]
+    assert loss == saved_loss
+    assert best == 2
 
 
 def resume_alone(folder):

@@ -6,8 +6,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from asyncckpt import AsyncCheckpointer, UsageError
-from asyncckpt.integrations.lightning.fit import Fit
-from asyncckpt.integrations.lightning.job import Job, Settings
+from asyncckpt.integrations.lightning.fit import FitCall
+from asyncckpt.integrations.lightning.job import Settings, TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches, callbacks_of, classes
 from asyncckpt.integrations.lightning.restore import Restore
 
@@ -30,7 +30,7 @@ class AsyncCheckpoint(_Checkpoint):
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         self._settings = Settings.parse(path, options)
-        self._job: Job | None = None
+        self._job: TrainerJob | None = None
         self._patches = Patches()
 
     @property
@@ -54,12 +54,12 @@ class AsyncCheckpoint(_Checkpoint):
                 "A Trainer takes one AsyncCheckpoint. Combine the keep_ options in it, "
                 "or copy checkpoints to a second place from on_commit."
             )
-        if trainer.fast_dev_run or _is_tuning(trainer):
+        if _is_tuning(trainer):
             return
-        job = Job(trainer, self._settings)
-        if stage == "fit":
+        job = TrainerJob(trainer, self._settings)
+        if stage == "fit" and not trainer.fast_dev_run:
             self._job = job
-            Fit(job, self).install(self._patches)
+            FitCall(job, self).install(self._patches)
         else:
             Restore(job).install(self._patches)
 

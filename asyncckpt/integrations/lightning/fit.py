@@ -15,7 +15,7 @@ from typing import Any
 from asyncckpt.integrations.interface import rng
 from asyncckpt.integrations.lightning import counters
 from asyncckpt.integrations.lightning.flags import Flags
-from asyncckpt.integrations.lightning.job import Job
+from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches
 from asyncckpt.integrations.lightning.preemption import Preemption
 from asyncckpt.integrations.lightning.progress import Progress
@@ -26,15 +26,15 @@ from asyncckpt.integrations.lightning.saver import Saver
 _Method = Callable[..., Any]
 
 
-class Fit:
+class FitCall:
     _patches: Patches
+    _saver: Saver
 
-    def __init__(self, job: Job, callback: object) -> None:
+    def __init__(self, job: TrainerJob, callback: object) -> None:
         self._job, self._trainer, self._callback = job, job.trainer, callback
         self._loop = job.trainer.fit_loop
         self._progress = Progress(job)
         self._restore = Restore(job, is_fit=True)
-        self._saver = Saver(self._progress)
         self._preemption = Preemption(job)
         self._resume: Resume | None = None  # until its first epoch is open
         self._has_validated = self._has_ended = False
@@ -68,9 +68,9 @@ class Fit:
                 self._resume = Resume(progress, self._restore)
                 self._resume.before_training()
                 # It would give callbacks and metrics one validation too many.
-                self._patches.set(trainer, "_run_sanity_check", lambda: None)
+                self._patches.wrap(trainer, "_run_sanity_check", lambda _: None)
             self._restore.checkpoint = {}
-            self._saver.start()
+            self._saver = Saver(progress, self._patches)
             result = original()
             self._saver.finish()  # A job with no step left may have resumed locally.
             return result
@@ -103,7 +103,7 @@ class Fit:
     def _end_batch(self, original: _Method, fetcher: Any) -> None:
         trainer, epoch_loop = self._trainer, self._loop.epoch_loop
         if self._batches != self._batches_done:
-            self._saver.note_batch(has_updated=trainer.global_step != self._step)
+            self._saver.note_batch(has_counted_step=trainer.global_step != self._step)
         self._step, self._batches = trainer.global_step, self._batches_done
         validated = epoch_loop.val_loop.batch_progress.total.completed
         # A job that is stopped validates once more, which must not change its resume.
@@ -119,6 +119,7 @@ class Fit:
             self._pass_save_point()
 
     def _end_epoch(self, original: _Method) -> None:
+        self._progress.logged.restore_rest()
         original()
         if not self._has_ended:
             self._progress.end_epoch()

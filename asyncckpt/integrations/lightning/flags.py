@@ -23,6 +23,8 @@ class Flags:
                 if flag in vars(module)
             ),
         ]
+        # An earlier fit may have set these before this one began.
+        self._loaded: set[str] = set()
         self._at_start = [
             (unwrapped_key(f"{name}.{flag}"), obj, flag, getattr(obj, flag))
             for name, obj, flag in found
@@ -32,10 +34,11 @@ class Flags:
         return {
             name: now
             for name, obj, flag, before in self._at_start
-            if (now := getattr(obj, flag)) != before
+            if (now := getattr(obj, flag)) != before or name in self._loaded
         }
 
     def load_state_dict(self, changed: dict[str, bool]) -> None:
+        self._loaded = set(changed)
         for name, obj, flag, before in self._at_start:
             if getattr(obj, flag) != (wanted := changed.get(name, before)):
                 setattr(obj, flag, wanted)

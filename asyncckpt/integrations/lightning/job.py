@@ -8,16 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
-from asyncckpt import AsyncCheckpointer, Best, CheckpointNotFoundError, UsageError
+from asyncckpt import (
+    AsyncCheckpointer,
+    Best,
+    Checkpoint,
+    CheckpointNotFoundError,
+    MismatchError,
+    UsageError,
+)
 from asyncckpt.integrations.interface import (
     Handle,
     Location,
     format_truncated,
     signals_of,
 )
-from asyncckpt.integrations.lightning.packages import callbacks_of, classes
+from asyncckpt.integrations.lightning.packages import callbacks_of, classes, overrides
 
 VALUES, AVERAGE = "lightning", "average"
 _NOT_OFFERED = ("source", "path", "process_group", "run_hooks")
@@ -84,7 +89,7 @@ class Settings:
         return ""
 
 
-class Job:
+class TrainerJob:
     """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
@@ -117,6 +122,19 @@ class Job:
             VALUES: self.values,
         }
 
+    def load(self, which: Any, only: list[str] | None = None) -> Checkpoint | None:
+        try:
+            return self.handle.load(which, only=only, strict=self.module.strict_loading)
+        except MismatchError as error:
+            error.add_note(
+                "In Lightning, strict=False is the module's strict_loading = False."
+            )
+            raise
+
+    @property
+    def has_callback_load_hooks(self) -> bool:
+        return any(overrides(c, "on_load_checkpoint") for c in self.trainer.callbacks)
+
     @property
     def averaging_callbacks(self) -> list[Any]:
         """Those whose average is saved as a model, in place of their two hooks."""
@@ -137,9 +155,8 @@ class Job:
         return [each for each in self.trainer.callbacks if each not in skipped]
 
     @property
-    def module(self) -> nn.Module:
-        module: nn.Module = self.trainer.lightning_module
-        return module
+    def module(self) -> Any:
+        return self.trainer.lightning_module
 
 
 def _numbered(stem: str, objects: list[Any]) -> dict[str, Any]:

@@ -7,20 +7,22 @@ each epoch gets stand-ins.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from asyncckpt.integrations.interface import DrivenLoader
+from asyncckpt.integrations.interface import DrivenLoader, digest_of
 from asyncckpt.integrations.lightning import counters
-from asyncckpt.integrations.lightning.job import Job
+from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches
 
 _BATCH_COUNTS = ("ready", "started", "processed", "completed")
 
 
 class Loaders:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainerJob) -> None:
         self._job, self._loop = job, job.trainer.fit_loop
         self._built: dict[str, Any] | None = None  # when train_dataloader() was called
         self._driven: list[DrivenLoader] = []
@@ -55,6 +57,7 @@ class Loaders:
         state = {
             "built": self._built,
             "is_reloaded": not is_mid_epoch and bool(loop._should_reload_train_dl),
+            "has_own_state": any(each.has_own_state for each in self._driven),
             "loaders": [each.state_dict() for each in self._driven],
             "validation_built_in": val_loop._last_val_dl_reload_epoch,
             "validation_workers": None
@@ -76,9 +79,14 @@ class Loaders:
             loop._combined_loader = None
             loop.setup_data()
             return
-        if self._built and self._built["counters"] != built["counters"]:
+        if self._built is not None and digest_of(self._built) != digest_of(built):
             loop._combined_loader = None  # configure_optimizers has asked for it
-        with counters.back_at(trainer, built):
+        with counters.back_at(trainer, built), Patches() as patches:
+            # A loader with a state takes its position from the data module's latest.
+            if (then := built["datamodule"]) and not state["has_own_state"]:
+                data = trainer.datamodule
+                patches.callback(data.load_state_dict, deepcopy(data.state_dict()))
+                data.load_state_dict(deepcopy(then))
             loop.setup_data()
         self._built = built
 
@@ -136,9 +144,18 @@ class Loaders:
     def _setup_data(self, original: Callable[[], None]) -> None:
         loop = self._loop
         if loop._combined_loader is None or loop._should_reload_train_dl:
-            self._built, self._driven = counters.moment(self._job.trainer), []
+            self._driven, self._built = [], counters.moment(self._job.trainer)
+            self._built["datamodule"] = self._state_before_reload()
         with self._unread:
             original()
+
+    def _state_before_reload(self) -> Any:
+        """A data module that is asked again and again may count which data is next."""
+        trainer = self._job.trainer
+        if trainer.reload_dataloaders_every_n_epochs and trainer.datamodule:
+            with suppress(Exception):  # It may need the loader that it has yet to make.
+                return deepcopy(trainer.datamodule.state_dict())
+        return None
 
     def _hide_loaders(self, original: Callable[[], None]) -> None:
         """Lightning opens an iterator next, before the position is known."""

@@ -6,6 +6,7 @@ Early stopping and plateau schedulers act on it, so a resume needs it too.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -14,29 +15,31 @@ from asyncckpt.integrations.interface import is_storable, unwrapped_key
 from asyncckpt.integrations.lightning.packages import Patches
 
 _SUMS = ("value", "cumulated_batch_size")
+_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step")
 
 
 class Logged:
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        # The saved sums of the keys that this process has not logged yet.
-        self._waiting: dict[str, dict[str, Tensor]] = {}
+        self._trainer, self._results = trainer, trainer.fit_loop.epoch_loop._results
+        # What was saved of the keys that this process has not logged yet.
+        self._waiting: dict[str, dict[str, Any]] = {}
+        self._stand_ins: list[str] = []
 
     def state_dict(self) -> dict[str, Any]:
-        trainer = self._trainer
-        sums = {
-            key: {name: getattr(result, name) for name in _SUMS if name in vars(result)}
-            for key, result in trainer.fit_loop.epoch_loop._results.items()
-            if result.is_tensor and result.meta.on_epoch and not result.has_reset
+        metrics = self._torchmetrics()
+        names = {id(metric): name for name, metric in metrics.items()}
+        keys = {
+            key: _describe(result, names.get(id(result.value)))
+            for key, result in self._results.items()
+            if result.meta.on_epoch and not result.has_reset
         }
-        latest = trainer._logger_connector._callback_metrics
+        latest = self._trainer._logger_connector._callback_metrics
         return {
             "latest": {k: v for k, v in latest.items() if is_storable(v)},
-            "sums": sums | self._waiting,
+            "keys": keys | self._waiting,
             "torchmetrics": {
-                name: {key: getattr(metric, key) for key in metric._defaults}
-                | {"_update_count": metric._update_count}
-                for name, metric in self._torchmetrics().items()
+                name: _state_of(metric)
+                for name, metric in metrics.items()
                 if metric._update_count
             },
         }
@@ -45,25 +48,45 @@ class Logged:
         self._trainer._logger_connector._callback_metrics.update(state["latest"])
 
     def load_state_dict(self, state: dict[str, Any], patches: Patches) -> None:
-        trainer, results = self._trainer, self._trainer.fit_loop.epoch_loop._results
         for name, metric in self._torchmetrics().items():
             for key, value in state["torchmetrics"].get(name, {}).items():
                 # The members of a collection share their states until the first update.
                 setattr(metric, key, _cloned(value))
-        # How a key is reduced and synchronised is known only once it is logged again.
-        self._waiting = {k: v for k, v in state["sums"].items() if k not in results}
+        # Lightning refuses a key that is logged with other options than before, so
+        # each waits for this launch's own call of self.log.
+        self._waiting = {
+            k: v for k, v in state["keys"].items() if k not in self._results
+        }
         if self._waiting:
-            trainer._logger_connector._first_loop_iter = False  # or it resets them
-            patches.wrap(results, "update_metrics", self._update)
+            self._trainer._logger_connector._first_loop_iter = (
+                False  # or it resets them
+            )
+            patches.wrap(self._results, "update_metrics", self._update)
+
+    def restore_rest(self) -> None:
+        """At the epoch's end, bring back the keys that were not logged again."""
+        waiting, self._waiting = self._waiting, {}
+        strategy = self._trainer.strategy
+        metrics = self._torchmetrics() if waiting else {}
+        for key, saved in waiting.items():
+            value = saved["sums"].get("value", metrics.get(saved["metric"]))
+            if value is not None:
+                self._results.log(
+                    value=value.to(strategy.root_device),
+                    sync_dist_fn=strategy.reduce,
+                    batch_size=1,
+                    **saved["options"],
+                )
+                _set_sums(self._results[key], saved)
+                self._stand_ins.append(key)
 
     def end_epoch(self) -> None:
-        self._waiting = {}
+        while self._stand_ins:
+            del self._results[self._stand_ins.pop()]
 
     def _update(self, original: Callable[..., None], key: str, *args: Any) -> None:
-        result = self._trainer.fit_loop.epoch_loop._results[key]
-        for name, value in self._waiting.pop(key, {}).items():
-            if result.is_tensor and name in vars(result):
-                setattr(result, name, value.to(getattr(result, name).device))
+        if saved := self._waiting.pop(key, None):
+            _set_sums(self._results[key], saved)
         original(key, *args)
 
     def _torchmetrics(self) -> dict[str, Any]:
@@ -72,6 +95,35 @@ class Logged:
             for name, module in self._trainer.lightning_module.named_modules()
             if "_update_count" in vars(module) and "_defaults" in vars(module)
         }
+
+
+def _describe(result: Any, metric: str | None) -> dict[str, Any]:
+    meta = result.meta
+    options = {name: getattr(meta, name) for name in _OPTIONS} | {
+        "reduce_fx": meta.reduce_fx.__name__,
+        "sync_dist": meta.sync.should,
+        "rank_zero_only": meta.sync.rank_zero_only,
+    }
+    held = [name for name in _SUMS if result.is_tensor and name in vars(result)]
+    sums = {name: getattr(result, name) for name in held}
+    return {"options": options, "sums": sums, "metric": metric}
+
+
+def _set_sums(result: Any, saved: dict[str, Any]) -> None:
+    for name, value in saved["sums"].items():
+        if result.is_tensor and name in vars(result):
+            setattr(result, name, value.to(getattr(result, name).device))
+
+
+def _state_of(metric: Any) -> dict[str, Any]:
+    state = {key: getattr(metric, key) for key in metric._defaults}
+    for key, join in metric._reductions.items():
+        # Thousands of small tensors, one from each batch, would be slow to save.
+        is_joined = getattr(join, "__name__", "") == "dim_zero_cat"
+        if is_joined and isinstance(parts := state[key], list) and parts:
+            with suppress(RuntimeError, TypeError):  # They do not fit together.
+                state[key] = [join(parts)]
+    return state | {"_update_count": metric._update_count}
 
 
 def _cloned(value: Any) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from fsspec.core import url_to_fs
 
-from asyncckpt import UsageError
-from asyncckpt.integrations.interface import Location
+from asyncckpt import UnsupportedStateError, UsageError
+from asyncckpt.integrations.interface import Location, digest_of
 from asyncckpt.integrations.lightning import hooks
-from asyncckpt.integrations.lightning.job import Job
+from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches, package_of
 
 # Where its sharded formats keep all but the weights and the moments: those of FSDP
@@ -32,7 +33,12 @@ def is_download(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
-def load_values(job: Job, path: str, weights_only: bool | None) -> dict[str, Any]:
+def load_values(
+    job: TrainerJob,
+    path: str,
+    weights_only: bool | None,
+    load_weights: Callable[[], None],
+) -> dict[str, Any]:
     """Read the Python values as Lightning does, and give them to the hooks."""
     trainer, file = job.trainer, _values_file(path)
     if file.endswith("_model_states.pt") and weights_only is None:
@@ -42,26 +48,47 @@ def load_values(job: Job, path: str, weights_only: bool | None) -> dict[str, Any
     )
     migration = package_of(trainer).utilities.migration.utils
     checkpoint: dict[str, Any] = migration._pl_migrate_checkpoint(values, path)
-    hooks.run_load_hooks(trainer, checkpoint)
-    return checkpoint
-
-
-def load(job: Job, path: str, checkpoint: dict[str, Any], *, is_fit: bool) -> None:
-    """Re-cut the weights and the moments, and leave the rest to Lightning."""
-    connector = job.trainer._checkpoint_connector
-    if is_fit and "lr_schedulers" not in checkpoint:
+    if trainer.state.fn == "fit" and "lr_schedulers" not in checkpoint:
         raise UsageError(
             f"{Location.parse(path)} holds only weights, so fit cannot resume from it. "
             "Start from it with load_from_checkpoint, and no ckpt_path."
         )
+    given, digests = dict(checkpoint.get(hooks.WEIGHTS, {})), []
+
+    def load() -> None:
+        left = checkpoint.get(hooks.WEIGHTS, {})
+        if left.keys() != given.keys() or any(left[k] is not given[k] for k in left):
+            raise _changed_weights(path)
+        load_weights()
+        if job.has_callback_load_hooks:
+            digests.append(digest_of(list(job.module.parameters())))
+
+    hooks.run_load_hooks(trainer, checkpoint, load)
+    if digests:
+        is_changed = digests != [digest_of(list(job.module.parameters()))]
+        if trainer.strategy.reduce_boolean_decision(is_changed, all=False):
+            raise _changed_weights(path)
+    return checkpoint
+
+
+def load_training_state(job: TrainerJob, path: str, checkpoint: dict[str, Any]) -> None:
+    """Re-cut the weights and the moments, and leave the rest to Lightning."""
+    connector = job.trainer._checkpoint_connector
     names = [n for n in job.objects if n.partition("_")[0] in ("model", "optimizer")]
-    job.handle.load(path, only=names, strict=job.module.strict_loading)
-    if is_fit:
-        with Patches() as patches:
-            patches.set(connector, "_loaded_checkpoint", checkpoint)
-            connector.restore_precision_plugin_state()
-            connector.restore_loops()
-            connector.restore_lr_schedulers()
+    job.load(path, only=names)
+    with Patches() as patches:
+        patches.set(connector, "_loaded_checkpoint", checkpoint)
+        connector.restore_precision_plugin_state()
+        connector.restore_loops()
+        connector.restore_lr_schedulers()
+
+
+def _changed_weights(path: str) -> UnsupportedStateError:
+    return UnsupportedStateError(
+        f"on_load_checkpoint changes the weights of {Location.parse(path)}, which "
+        "works only with one .ckpt file and whole weights. Resume such a file for one "
+        "step on one device or under DDP, and go on from that run."
+    )
 
 
 def _values_file(path: str) -> str:

@@ -71,4 +71,17 @@ class Patches(ExitStack):
 
     def wrap(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Have a method call ``wrapper``, with the original as its first argument."""
-        self.set(obj, name, partial(wrapper, getattr(obj, name, None)))
+        self.set(obj, name, _Wrapper(obj, name, wrapper))
+
+
+class _Wrapper:
+    def __init__(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self._place = obj, name
+        self._call = partial(wrapper, getattr(obj, name, None))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned loader worker may get a copy of the Trainer, through a data module.
+        return getattr, self._place

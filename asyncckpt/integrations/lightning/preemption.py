@@ -8,12 +8,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
-from asyncckpt.integrations.lightning.job import Job
+from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches, classes, package_of
 
 
 class Preemption:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainerJob) -> None:
         self._job, self._connector = job, job.trainer._signal_connector
         self._requeue_signal: int | None = None  # once it has come
 

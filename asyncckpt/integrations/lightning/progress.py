@@ -7,7 +7,7 @@ from typing import Any
 from asyncckpt.integrations.interface import rng
 from asyncckpt.integrations.lightning import hooks
 from asyncckpt.integrations.lightning.flags import Flags
-from asyncckpt.integrations.lightning.job import Job
+from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.loaders import Loaders
 from asyncckpt.integrations.lightning.logged import Logged
 from asyncckpt.integrations.lightning.packages import callbacks_of
@@ -16,7 +16,7 @@ from asyncckpt.integrations.lightning.packages import callbacks_of
 class Progress:
     flags: Flags  # from when the model is set up
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainerJob) -> None:
         self.job = job
         self.loaders = Loaders(job)
         self.logged = Logged(job.trainer)
@@ -44,6 +44,8 @@ class Progress:
             "flags": self.flags.state_dict(),
             "best_scores": self.best_scores,
             "lacks_gradients": lacks_gradients,
+            "waits_to_stop": trainer.should_stop
+            and not trainer.fit_loop._can_stop_early,
             "stopped_by": [
                 each.state_key
                 for each in callbacks_of(trainer, "EarlyStopping")

@@ -16,14 +16,15 @@ from torch import nn
 from asyncckpt import Checkpoint, CheckpointNotFoundError, MismatchError
 from asyncckpt.integrations.interface import Location, logger
 from asyncckpt.integrations.lightning import hooks, native
-from asyncckpt.integrations.lightning.job import AVERAGE, VALUES, Job
-from asyncckpt.integrations.lightning.packages import Patches
+from asyncckpt.integrations.lightning.job import AVERAGE, VALUES, TrainerJob
+from asyncckpt.integrations.lightning.packages import Patches, overrides
+from asyncckpt.integrations.lightning.weights import Edits
 
 
 class Restore:
     """By itself it serves ``validate``, ``test`` and ``predict``."""
 
-    def __init__(self, job: Job, *, is_fit: bool = False) -> None:
+    def __init__(self, job: TrainerJob, *, is_fit: bool = False) -> None:
         self._job, self._is_fit = job, is_fit
         self._path: str | None = None  # None for the run's newest
         self._native: dict[str, Any] | None = None
@@ -31,28 +32,29 @@ class Restore:
         self.source: Checkpoint | None = None
         self.checkpoint: dict[str, Any] = {}
 
+    @property
+    def is_own_run(self) -> bool:
+        run = Location.parse(self._job.settings.path)
+        return self._path is None or Location.parse(self._path).parent == run
+
     def install(self, patches: Patches) -> None:
-        trainer = self._job.trainer
         patches.wrap(
-            trainer._checkpoint_connector,
+            self._job.trainer._checkpoint_connector,
             "_restore_modules_and_callbacks",
             self._load_values,
         )
-        if not self._is_fit:
-            patches.wrap(trainer, "_run_stage", self._evaluate)
 
     def load_tensors(self, before_load: Callable[[dict[str, Any]], None]) -> None:
         """Load the whole job. ``before_load`` is given the saved values."""
         job = self._job
         job.find_objects()
         if self._path and self._native is not None:
-            native.load(job, self._path, self._native, is_fit=True)
+            native.load_training_state(job, self._path, self._native)
         self._native = None
         while self.source:
             before_load(job.values.state)
             job.values.state = {}
-            loaded = job.handle.load(self._path, strict=job.module.strict_loading)
-            if loaded is None:
+            if (loaded := job.load(self._path)) is None:
                 raise CheckpointNotFoundError(
                     f"{self.source.path} was deleted while the job started. Start it "
                     "again."
@@ -64,9 +66,7 @@ class Restore:
 
     def load_again(self, names: list[str]) -> None:
         assert self.source
-        job = self._job
-        which = self._path or self.source.step
-        job.handle.load(which, only=names, strict=job.module.strict_loading)
+        self._job.load(self._path or self.source.step, only=names)
 
     def _load_values(
         self, original: Callable[..., None], path: Any = None, *args: Any
@@ -77,10 +77,14 @@ class Restore:
             if native.is_left_to_lightning(job.trainer, self._path):
                 return original(path, *args)
             weights_only = args[0] if args else None
-            self._native = native.load_values(job, self._path, weights_only)
+            self._native = native.load_values(
+                job, self._path, weights_only, self._load_model_for_hooks
+            )
         elif (self._path or self._is_fit) and (loaded := self._read_values()):
             self._give(loaded)
         connector._ckpt_path = self.source.path if self.source else self._path
+        if not self._is_fit:
+            job.handle.close()  # It has prepared a buffer, and nothing will be saved.
         return None
 
     def _read_values(self) -> Checkpoint | None:
@@ -104,7 +108,7 @@ class Restore:
     def _give(self, source: Checkpoint) -> None:
         self.source = source
         saved = self._job.values.state["checkpoint"]
-        self.checkpoint = hooks.give(self._job, saved, source)
+        self.checkpoint = hooks.give(self._job, saved, source, self._load_weights)
 
     def _choose(self, given: str | None) -> str | None:
         """A relaunch has the same ``ckpt_path``, and must not go back to it."""
@@ -127,24 +131,36 @@ class Restore:
             )
         return None
 
-    def _evaluate(self, original: Callable[[], Any]) -> Any:
+    def _load_model_for_hooks(self) -> None:
+        """A callback's hook may look at the weights. ``fit`` loads them again later."""
         job = self._job
-        job.objects["model"] = job.trainer.strategy.model
-        if self._path and self._native is not None:
-            native.load(job, self._path, self._native, is_fit=False)
-        elif self.source:
-            self._load_weights(self.source)
-        job.handle.close()  # It has prepared a buffer, and nothing will be saved.
-        return original()
+        if job.has_callback_load_hooks or not self._is_fit:
+            job.objects["model"] = job.trainer.strategy.model
+            job.load(self._path, only=["model"])
 
-    def _load_weights(self, source: Checkpoint) -> None:
-        """Take what Lightning would evaluate: an average, if the run kept one."""
+    def _load_weights(self, edits: Edits) -> None:
         job = self._job
-        name = "model"
+        if not self._is_fit:
+            self._load_for_evaluation(edits)
+            return
+        if edits.new or edits.removed:
+            hooks.warn_of_ignored_change(job, hooks.WEIGHTS)
+        if any(overrides(each, "on_load_checkpoint") for each in job.hooked_callbacks):
+            self._load_model_for_hooks()
+
+    def _load_for_evaluation(self, edits: Edits) -> None:
+        """Take what Lightning would: an average, and the hooks' own weights."""
+        job, source, replaced = self._job, self.source, edits.replaced
+        assert source
+        if edits.removed and not job.module.strict_loading:
+            live = job.module.state_dict()
+            replaced = replaced | {key: live[key].clone() for key in edits.removed}
+        name, model = "model", job.trainer.strategy.model
         if f"{AVERAGE}/n_averaged" in source.names():
-            name, job.objects[AVERAGE] = AVERAGE, _Averaged(job.objects.pop("model"))
-        job.handle.load(source, only=[name], strict=job.module.strict_loading)
-        if replaced := hooks.replaced_weights(self.checkpoint):
+            name, model = AVERAGE, _Averaged(model)
+        job.objects[name] = model
+        job.load(source, only=[name])
+        if replaced:
             job.module.load_state_dict(replaced, strict=False)
 
 

@@ -38,7 +38,8 @@ class Resume:
             patches.set(connector, "_loaded_checkpoint", self._restore.checkpoint)
             connector.restore_precision_plugin_state()
         counters.write(trainer, self._counters)
-        self._progress.best_scores = saved["best_scores"].copy()
+        if self._restore.is_own_run:
+            self._progress.best_scores = saved["best_scores"]
         self._progress.logged.load_latest(saved["logged"])
         self._stay_stopped()
         if self._is_finished():
@@ -105,11 +106,11 @@ class Resume:
         self._progress.flags.load_state_dict(flags)
         if before is None:
             return
-        values, objects = (a != b for a, b in zip(before, self._digests(), strict=True))
-        any_rank = trainer.strategy.reduce_boolean_decision
-        if values := any_rank(values, all=False):
-            hooks.give(job, self._saved["checkpoint"], self._source)
-        if any_rank(objects or (values and before[1] != self._digests()[1]), all=False):
+        after, any_rank = self._digests(), trainer.strategy.reduce_boolean_decision
+        if any_rank(before[0] != after[0], all=False):
+            hooks.give(job, self._saved["checkpoint"], self._source, lambda _: None)
+            after = self._digests()
+        if any_rank(before[1] != after[1], all=False):
             self._restore.load_again([name for name in names if name in job.objects])
 
     def _digests(self) -> tuple[str, str]:
@@ -126,8 +127,9 @@ class Resume:
 
     def _stay_stopped(self) -> None:
         stoppers = callbacks_of(self._trainer, "EarlyStopping")
-        if any(each.state_key in self._saved["stopped_by"] for each in stoppers):
-            self._trainer.should_stop = True
+        self._trainer.should_stop |= self._saved["waits_to_stop"] or any(
+            each.state_key in self._saved["stopped_by"] for each in stoppers
+        )
 
     def _is_finished(self) -> bool:
         trainer, loop = self._trainer, self._trainer.fit_loop

@@ -9,57 +9,63 @@ from typing import Any
 from torch import Tensor
 
 from asyncckpt import PendingSave
-from asyncckpt.integrations.interface import Due, format_truncated, logger, score
+from asyncckpt.integrations.interface import Due, logger
+from asyncckpt.integrations.lightning.accumulation import Accumulation
+from asyncckpt.integrations.lightning.best import BestScores
 from asyncckpt.integrations.lightning.packages import Patches
 from asyncckpt.integrations.lightning.progress import Progress
 
 
 class Saver:
-    def __init__(self, progress: Progress) -> None:
+    """Make it once the job is loaded."""
+
+    def __init__(self, progress: Progress, patches: Patches) -> None:
         self._progress, self._job = progress, progress.job
-        self._trainer, self._best = self._job.trainer, self._job.settings.best
-        self._has_updated = True  # in the latest batch
-        self._is_owed = False  # A save is due as soon as no gradients are pending.
-        self._is_unsaved = False  # The run lacks the state as it is now.
-        self._pending: PendingSave | None = None
-        self._pending_score: float | None = None
-        self._seen: dict[str, Any] = {}  # the logged metrics as of the last point
-        self._metrics: dict[str, Any] = {}  # those that were new at that point
-        self._has_validated = self._has_warned = False
-
-    def start(self) -> None:
-        self._seen = dict(self._trainer.callback_metrics)
+        self._trainer, rule = self._job.trainer, self._job.settings.best
+        self._every = self._job.settings.options.get("every")
+        self._best = rule and BestScores(progress, rule)
         self._job.handle.expect_late_metric()
+        self._accumulation = Accumulation(self._trainer)
+        self._accumulation.watch(patches)
+        self._pending: PendingSave | None = None
+        # The run lacks the state as it is now.
         self._is_unsaved = self._job.handle.lacks_resumed_step
+        # A save is due as soon as no gradients are pending.
+        self._is_owed = False
+        self._could_save_in_epoch = self._has_validated = False
+        # The logged metrics as of the last point, and those that were new there.
+        self._seen: dict[str, Any] = dict(self._trainer.callback_metrics)
+        self._fresh: dict[str, Any] = {}
 
-    def note_batch(self, *, has_updated: bool) -> None:
-        self._has_updated, self._is_unsaved = has_updated, True
+    def note_batch(self, *, has_counted_step: bool) -> None:
+        self._accumulation.end_batch(has_counted_step=has_counted_step)
 
-    def maybe_save(self, *, has_validated: bool, is_last: bool = False) -> None:
+    def maybe_save(self, *, has_validated: bool, is_last: bool) -> None:
         """Call it after a batch and its validation, or else after the epoch's end."""
-        job, is_epoch_end = self._job, self._progress.epoch_start is None
+        trainer, is_epoch_end = self._trainer, self._progress.epoch_start is None
         # Only a value that was logged just now belongs to these weights.
-        latest = self._trainer.callback_metrics
-        self._metrics = {k: v for k, v in latest.items() if v is not self._seen.get(k)}
-        self._seen, self._has_validated = (
-            dict(latest),
-            self._has_validated or has_validated,
-        )
-        self._is_owed |= is_epoch_end and job.settings.options.get("every") is None
+        latest = trainer.callback_metrics
+        self._fresh = {k: v for k, v in latest.items() if v is not self._seen.get(k)}
+        self._seen, self._is_unsaved = dict(latest), True
+        self._has_validated |= has_validated
 
-        due = Due.NONE
-        if not self._is_accumulating():
-            due = job.handle.due(self._trainer.global_step)
-            due = Due.DURABLE if self._is_owed else due
-        new_best = self._new_best() if has_validated or is_epoch_end else None
+        due, new_best = self._due(is_epoch_end=is_epoch_end), None
+        # With an interval in time, each rank validates by its own clock.
+        is_timed = getattr(trainer, "_val_check_time_interval", None) is not None
+        if self._best and (has_validated or is_epoch_end or is_timed):
+            new_best = self._best.admit(self._metadata())
         if due is Due.DURABLE or new_best is not None or is_last:
-            self._save(new_best, is_last=is_last)
+            pending = self._save(is_last=is_last)
+            if self._best and new_best is not None:
+                self._best.follow(pending, new_best)
         elif due is Due.LOCAL:
             with self._state():
-                job.handle.save_locally(
-                    self._trainer.global_step, metadata=self._metadata()
+                self._job.handle.save_locally(
+                    trainer.global_step, metadata=self._metadata()
                 )
         self._log_metrics()
+        if is_epoch_end:
+            self._warn_of_idle_options()
         if is_last:
             self.finish()
 
@@ -67,101 +73,70 @@ class Saver:
         """Commit the last state, before ``on_train_end`` can change it."""
         handle = self._job.handle
         if self._is_unsaved or (self._pending and handle.was_lost(self._pending)):
-            self._save(None, is_last=True)
+            self._save(is_last=True)
         handle.wait()
         self._pending = None
 
-    def _save(self, new_best: float | None, *, is_last: bool) -> None:
-        handle, lost = self._job.handle, self._pending_score
-        if self._pending and lost is not None and handle.was_lost(self._pending):
-            self._scores[:] = [each for each in self._scores if each != lost]
-        if new_best is not None and self._best:
-            self._scores[:] = sorted([*self._scores, new_best])[: self._best.count]
-        self._is_owed = self._is_accumulating()  # The newest should be an exact one.
+    def _due(self, *, is_epoch_end: bool) -> Due:
+        self._is_owed |= is_epoch_end and self._every is None
+        can_save = not self._accumulation.is_pending
+        # A job in which some gradient is always pending must not go unsaved.
+        must_save = is_epoch_end and not self._could_save_in_epoch
+        self._could_save_in_epoch = not is_epoch_end and (
+            can_save or self._could_save_in_epoch
+        )
+        if not (can_save or must_save):
+            return Due.NONE
+        due = self._job.handle.due(self._trainer.global_step)
+        return Due.DURABLE if self._is_owed else due
+
+    def _save(self, *, is_last: bool) -> PendingSave:
+        self._is_owed = self._accumulation.is_pending  # The newest should be exact.
         with self._state():
-            self._pending = handle.as_last(is_last).save(
+            self._pending = self._job.handle.as_last(is_last).save(
                 self._trainer.global_step, metadata=self._metadata()
             )
-        self._pending_score, self._is_unsaved = new_best, False
+        self._is_unsaved = False
+        return self._pending
 
     @contextmanager
     def _state(self) -> Iterator[None]:
-        job, lacks_gradients = self._job, self._is_accumulating()
+        job, lacks_gradients = self._job, self._accumulation.is_pending
         job.find_objects()
         job.values.state = self._progress.state_dict(lacks_gradients=lacks_gradients)
         with Patches() as patches:
             patches.callback(job.values.load_state_dict, {})
-            if lacks_gradients and (engine := self._engine):
-                patches.set(
-                    engine, "micro_steps", engine.micro_steps - self._micro_steps
-                )
+            self._accumulation.hide(patches)
             yield
-
-    @property
-    def _engine(self) -> Any:
-        return getattr(self._trainer.strategy, "deepspeed_engine", None)
-
-    @property
-    def _micro_steps(self) -> int:
-        """Those since DeepSpeed's last update. Its count goes on across epochs."""
-        engine = self._engine
-        return int(engine.micro_steps % engine.gradient_accumulation_steps())
-
-    def _is_accumulating(self) -> bool:
-        return bool(self._micro_steps) if self._engine else not self._has_updated
-
-    @property
-    def _scores(self) -> list[float]:
-        assert self._best
-        rule = f"{self._best.mode} {self._best.metric}"
-        return self._progress.best_scores.setdefault(rule, [])
-
-    def _new_best(self) -> float | None:
-        """Return the score if it is among the best. Rank 0's value decides."""
-        if not (best := self._best):
-            return None
-        self._warn_if_never_logged(best.metric)
-        value = self._trainer.strategy.broadcast(score(best, self._metadata()))
-        scores = self._scores
-        if value is None or (
-            len(scores) >= best.count and value >= scores[best.count - 1]
-        ):
-            return None
-        return float(value)
-
-    def _warn_if_never_logged(self, metric: str) -> None:
-        trainer = self._trainer
-        is_late = self._has_validated or not trainer.enable_validation
-        if metric in self._seen or self._has_warned or not trainer.is_global_zero:
-            return
-        if is_late and self._progress.epoch_start is None:
-            self._has_warned = True
-            logger.warning(
-                "keep_best ranks by %r, which has not been logged, so no checkpoint "
-                "is kept as the best. Pass it to self.log, or name one of: %s.",
-                metric,
-                format_truncated(self._seen) or "(nothing was logged)",
-            )
 
     def _metadata(self) -> dict[str, Any]:
         numbers = {
             name: value.item()
-            for name, value in self._metrics.items()
+            for name, value in self._fresh.items()
             if isinstance(value, Tensor) and value.numel() == 1
         }
-        first = self._best.metric if self._best else None
-        # `asyncckpt ls` shows the first few.
-        ordered = dict(sorted(numbers.items(), key=lambda item: item[0] != first))
-        return {"epoch": self._trainer.current_epoch, **ordered}
+        rule = self._job.settings.best
+        # `asyncckpt ls` shows only the first few.
+        names = sorted(numbers, key=lambda name: not (rule and name == rule.metric))
+        return {"epoch": self._trainer.current_epoch} | {n: numbers[n] for n in names}
+
+    def _warn_of_idle_options(self) -> None:
+        trainer = self._trainer
+        if self._best and (self._has_validated or not trainer.enable_validation):
+            self._best.warn_unless_logged()
+        if isinstance(self._every, int) and not trainer.global_step:
+            self._every, self._is_owed = None, True
+            logger.warning(
+                "global_step is still 0 after an epoch, so each epoch's end is saved "
+                "instead. Step the optimizers of self.optimizers(), or give every a "
+                "timedelta."
+            )
 
     def _log_metrics(self) -> None:
-        trainer = self._trainer
-        steps, every = (
-            trainer.fit_loop.epoch_loop._batches_that_stepped,
-            trainer.log_every_n_steps,
-        )
-        if not (every and trainer.loggers and self._has_updated) or steps % every:
+        trainer, every = self._trainer, self._trainer.log_every_n_steps
+        steps = trainer.fit_loop.epoch_loop._batches_that_stepped
+        if not (every and trainer.loggers) or steps % every:
             return
-        if metrics := self._job.handle.metrics:
+        if not self._accumulation.is_pending and (metrics := self._job.handle.metrics):
             for each in trainer.loggers:
                 each.log_metrics(metrics, step=steps - 1)

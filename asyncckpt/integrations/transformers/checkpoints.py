@@ -125,7 +125,7 @@ class Checkpoints:
         earlier, progress.ran_overrides = self.files, True
         try:
             is_last = self._trainer.control.should_training_stop and not files.is_local
-            handle = handle.saving_files(files, is_last=is_last)
+            handle = handle.saving_files(files).as_last(is_last)
             save = handle.save_locally if files.is_local else handle.save
             pending = save(step, metadata=metadata)
         finally:  # A save that raises an earlier save's error has still begun.

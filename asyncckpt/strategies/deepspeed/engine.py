@@ -40,6 +40,9 @@ class EngineCounters:
         wrapper = self.optimizer
         if wrapper is None or type(wrapper).__name__ == "DeepSpeedZeRoOffload":
             return None
+        # An engine that was built with no optimizer, to evaluate, wraps a placeholder.
+        if type(getattr(wrapper, "optimizer", wrapper)).__name__ == "DummyOptim":
+            return None
         if not is_wrapper(wrapper):
             return OptimizerView(wrapper, slots_of(wrapper))
         inner = wrapper.optimizer
