@@ -110,7 +110,7 @@ def changes(old: LoaderShape, new: LoaderShape, *, begun: bool) -> list[str]:
         "The dataset's workers take turns in another way": interleaved
         and cuts[0] != cuts[1],
         "The world size has changed, and neither accelerate nor a DistributedSampler "
-        "shares out the data": own_shares,
+        "shares out the data": own_shares and old["sampler"] == new["sampler"],
     }
     return notes + [
         f"{cause}, so some samples of this epoch may be repeated or missed."

@@ -202,7 +202,9 @@ class Handle(AsyncCheckpointer):
             return [checkpoint.step for checkpoint in checkpoints_in(storage)]
 
     @finishes_cleanup
-    def open(self, path: str | None, step: int | Best | None = None) -> Checkpoint:
+    def open(
+        self, path: str | None, step: int | str | Best | None = None
+    ) -> Checkpoint:
         """As ``open_checkpoint``, by default in the run."""
         with self._reading(path) as storage:
             return open_in(storage, step)

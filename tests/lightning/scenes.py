@@ -178,11 +178,13 @@ def plateau_on_metrics_gathered_over_the_epoch():
                 }
             )
             self.seen = torchmetrics.CatMetric()
+            self.running = torchmetrics.wrappers.Running(torchmetrics.SumMetric(), 3)
 
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
             self.mean(loss.detach())
             self.seen(loss.detach())
+            self.running.update(loss.detach())
             self.both(batch[:, 0] % 2, batch[:, 1] % 2)
             self.log("mean", self.mean, on_step=False, on_epoch=True)
             self.log_dict(self.both, on_step=False, on_epoch=True)
@@ -191,7 +193,7 @@ def plateau_on_metrics_gathered_over_the_epoch():
 
         def on_train_epoch_end(self):
             super().on_train_epoch_end()
-            self.note(self.seen.compute().tolist())
+            self.note(self.seen.compute().tolist(), self.running.compute().item())
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
@@ -495,8 +497,7 @@ def pruning():
                 "l1_unstructured",
                 layers,
                 amount=0.2,
-                use_lottery_ticket_hypothesis=False,
-                make_pruning_permanent=False,
+                apply_pruning=lambda epoch: epoch > 0,
             )
 
     return Pruned(), {}, {}

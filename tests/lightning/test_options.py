@@ -136,6 +136,9 @@ def test_the_best_is_saved_when_it_is_validated_and_only_then_ranked(tmp_path):
     resumed.trainer.test(ckpt_path="best", verbose=False)
     validated = fit(None, module, trainer=options["trainer"]).trace
     assert {9: resumed.tested} in validated
+    assert (
+        AsyncCheckpoint(tmp_path).best_model_path == open_checkpoint(tmp_path, 9).path
+    )
 
 
 def test_a_best_inside_an_accumulation_is_followed_by_an_exact_save(tmp_path):

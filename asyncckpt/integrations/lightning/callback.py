@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from asyncckpt import AsyncCheckpointer, UsageError
+from asyncckpt import AsyncCheckpointer, Best, Checkpoint, LocalTier, UsageError
+from asyncckpt.integrations.interface import format_truncated
 from asyncckpt.integrations.lightning.fit import FitCall
 from asyncckpt.integrations.lightning.job import Settings, TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches, callbacks_of, classes
@@ -23,13 +26,55 @@ class AsyncCheckpoint(_Checkpoint):
 
     Args:
         path: The run's folder or fsspec URL.
-        **options: Those of ``AsyncCheckpointer``. ``every`` counts ``global_step``,
-            and without it each epoch's end is saved. ``keep_best`` names a logged
-            metric. ``preemption_signals`` are by default those that Lightning catches.
+        every: Counts ``global_step``, or is a time or a share such as ``"2%"``.
+            Without it, each epoch's end is saved.
+        keep_best: Keep the best by a logged metric, as in ``Best("val_loss")``.
+        preemption_signals: By default those that Lightning catches.
+
+    The other options are those of ``AsyncCheckpointer``.
     """
 
-    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
-        self._settings = Settings.parse(path, options)
+    # LightningCLI reads the options from this signature.
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        storage_options: dict[str, Any] | None = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | None = None,
+        every: int | timedelta | str | None = None,
+        preemption_signals: Sequence[int | str] | None = None,
+        overlap: bool = False,
+        host_memory: int | str | None = None,
+        timeout: float = 300.0,
+        arrival_timeout: float | None = None,
+        max_outage: timedelta | float | None = None,
+        local: LocalTier | None = None,
+        on_commit: Callable[[Checkpoint], Any] | None = None,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise UsageError(
+                f"AsyncCheckpoint has no option {format_truncated(unknown)}. For "
+                'monitor and save_top_k, give keep_best=Best("loss", count=3). For '
+                "ModelCheckpoint's intervals, give every."
+            )
+        options = {
+            "storage_options": storage_options,
+            "keep_last": keep_last,
+            "keep_every": keep_every,
+            "keep_best": keep_best,
+            "every": every,
+            "overlap": overlap,
+            "host_memory": host_memory,
+            "timeout": timeout,
+            "arrival_timeout": arrival_timeout,
+            "max_outage": max_outage,
+            "local": local,
+            "on_commit": on_commit,
+        }
+        self._settings = Settings.parse(path, options, preemption_signals)
         self._job: TrainerJob | None = None
         self._patches = Patches()
 
@@ -40,7 +85,7 @@ class AsyncCheckpoint(_Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """The best checkpoint under ``keep_best``, else the newest, or "" if none."""
+        """The best checkpoint if the run has a rule, else the newest, or ""."""
         return self._settings.best_path()
 
     @best_model_path.setter

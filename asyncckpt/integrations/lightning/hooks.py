@@ -14,7 +14,7 @@ from asyncckpt.integrations.interface import (
     logger,
     without_secrets,
 )
-from asyncckpt.integrations.lightning import weights
+from asyncckpt.integrations.lightning import pruning, weights
 from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches, overrides
 
@@ -55,7 +55,7 @@ def give(
     before = {key: digest_of(checkpoint.get(key)) for key in OUTLINES}
 
     def load() -> None:
-        weights.prune_as_saved(job.module, source)
+        pruning.add_masks(job.module, source)
         load_weights(stored.edits(checkpoint.get(WEIGHTS, {}), job.module))
 
     with _skipping_averages(job, "on_load_checkpoint"):

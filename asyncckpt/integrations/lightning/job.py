@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from asyncckpt import (
-    AsyncCheckpointer,
     Best,
     Checkpoint,
     CheckpointNotFoundError,
     MismatchError,
-    UsageError,
 )
 from asyncckpt.integrations.interface import (
     Handle,
     Location,
-    format_truncated,
     signals_of,
 )
 from asyncckpt.integrations.lightning.packages import callbacks_of, classes, overrides
 
 VALUES, AVERAGE = "lightning", "average"
-_NOT_OFFERED = ("source", "path", "process_group", "run_hooks")
 _HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
 
 
@@ -51,19 +46,11 @@ class Settings:
     signals: tuple[Any, ...] | None  # None for those that Lightning catches
 
     @classmethod
-    def parse(cls, path: Any, options: Mapping[str, Any]) -> Settings:
-        names = inspect.signature(AsyncCheckpointer).parameters
-        offered = [name for name in names if name not in _NOT_OFFERED]
-        if unknown := [name for name in options if name not in offered]:
-            raise UsageError(
-                f"AsyncCheckpoint has no option {format_truncated(unknown)}. It takes "
-                f"{', '.join(offered)}."
-            )
-        rest, location = dict(options), Location.parse(path)
-        signals = rest.pop("preemption_signals", None)
+    def parse(cls, path: Any, options: Mapping[str, Any], signals: Any) -> Settings:
+        location = Location.parse(path)
         settings = cls(
             location.path if location.is_local else path,
-            rest,
+            options,
             None if signals is None else signals_of(signals),
         )
         settings.handle()  # A wrong option shows now, and not after the model is built.
@@ -83,9 +70,11 @@ class Settings:
         )
 
     def best_path(self) -> str:
+        """By ``keep_best``, else by the rule that the run records, else the newest."""
         handle = self.handle()
-        with suppress(CheckpointNotFoundError):
-            return handle.open(None, self.best).path if handle.has_commit() else ""
+        for which in (self.best,) if self.best else ("best", None):
+            with suppress(CheckpointNotFoundError):
+                return handle.open(None, which).path if handle.has_commit() else ""
         return ""
 
 

@@ -15,6 +15,8 @@ from asyncckpt.integrations.interface import is_storable, unwrapped_key
 from asyncckpt.integrations.lightning.packages import Patches
 
 _SUMS = ("value", "cumulated_batch_size")
+# State that torchmetrics, its Running and its MinMaxMetric keep beside `_defaults`.
+_UNDECLARED = ("_update_count", "_num_vals_seen", "min_val", "max_val")
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step")
 
 
@@ -40,7 +42,10 @@ class Logged:
             "torchmetrics": {
                 name: _state_of(metric)
                 for name, metric in metrics.items()
+                # A wrapper such as Running does not count its updates.
                 if metric._update_count
+                or hasattr(metric, "base_metric")
+                or hasattr(metric, "min_val")
             },
         }
 
@@ -123,7 +128,9 @@ def _state_of(metric: Any) -> dict[str, Any]:
         if is_joined and isinstance(parts := state[key], list) and parts:
             with suppress(RuntimeError, TypeError):  # They do not fit together.
                 state[key] = [join(parts)]
-    return state | {"_update_count": metric._update_count}
+    return state | {
+        key: vars(metric)[key] for key in _UNDECLARED if key in vars(metric)
+    }
 
 
 def _cloned(value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from asyncckpt.integrations.interface import rng
-from asyncckpt.integrations.lightning import hooks
+from asyncckpt.integrations.lightning import hooks, pruning
 from asyncckpt.integrations.lightning.flags import Flags
 from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.loaders import Loaders
@@ -42,6 +42,7 @@ class Progress:
             "data": data,
             "logged": self.logged.state_dict(),
             "flags": self.flags.state_dict(),
+            "initial_weights": pruning.initial_weights(trainer),
             "best_scores": self.best_scores,
             "lacks_gradients": lacks_gradients,
             "waits_to_stop": trainer.should_stop

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncckpt.integrations.interface import digest_of, logger, rng
-from asyncckpt.integrations.lightning import counters, hooks
+from asyncckpt.integrations.lightning import counters, hooks, pruning
 from asyncckpt.integrations.lightning.job import VALUES
 from asyncckpt.integrations.lightning.packages import Patches, callbacks_of, overrides
 from asyncckpt.integrations.lightning.progress import Progress
@@ -38,6 +38,7 @@ class Resume:
             patches.set(connector, "_loaded_checkpoint", self._restore.checkpoint)
             connector.restore_precision_plugin_state()
         counters.write(trainer, self._counters)
+        pruning.restore_initial_weights(trainer, saved["initial_weights"])
         if self._restore.is_own_run:
             self._progress.best_scores = saved["best_scores"]
         self._progress.logged.load_latest(saved["logged"])
@@ -142,7 +143,7 @@ class Resume:
         )
 
     def _finish(self) -> None:
-        """Lightning runs no hook now. These two leave their average in the model."""
+        """Lightning runs no hook now. These give the model its final weights."""
         trainer = self._trainer
         self._warn(
             "The run had ended at step %d, so fit trains no further. To go on, raise "
@@ -151,9 +152,11 @@ class Resume:
             self._source.step,
         )
         swa = callbacks_of(trainer, "StochasticWeightAveraging")
-        for callback in callbacks_of(trainer, "WeightAveraging") + [
-            each for each in swa if not each._model_contains_batch_norm
-        ]:
+        for callback in (
+            *callbacks_of(trainer, "WeightAveraging"),
+            *callbacks_of(trainer, "ModelPruning"),
+            *(each for each in swa if not each._model_contains_batch_norm),
+        ):
             callback.on_train_end(trainer, trainer.lightning_module)
 
     def _warn(self, message: str, *args: object) -> None:

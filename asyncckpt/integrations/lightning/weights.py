@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.nn.utils import prune
 
 from asyncckpt import Checkpoint
 from asyncckpt.integrations.interface import unwrapped_key
@@ -60,7 +59,10 @@ class StoredWeights(UserDict[str, Any]):
     def unpack(cls, packed: Mapping[str, Any], source: Checkpoint) -> StoredWeights:
         names = packed["names"]
         if names is None:
-            names = {key: key for key in _keys_in(source)}
+            keys = (
+                n[len("model/") :] for n in source.names() if n.startswith("model/")
+            )
+            names = {key: key for key in keys}
         weights = cls(
             {k: _Unread(f"model/{unwrapped_key(n)}") for k, n in names.items()}
         )
@@ -98,18 +100,6 @@ class Edits:
     replaced: dict[str, Any]  # all that Lightning would load in place of the saved
     new: list[str]  # of those, the ones that a load hook has made
     removed: list[str]
-
-
-def prune_as_saved(module: nn.Module, source: Checkpoint) -> None:
-    """Give the weights that training had pruned their masks' places again."""
-    saved, live = set(_keys_in(source)), dict(module.named_parameters())
-    for key in [key for key in live if {f"{key}_orig", f"{key}_mask"} <= saved]:
-        owner, _, name = key.rpartition(".")
-        prune.identity(module.get_submodule(owner), name)
-
-
-def _keys_in(source: Checkpoint) -> list[str]:
-    return [n.removeprefix("model/") for n in source.names() if n.startswith("model/")]
 
 
 def _identity(value: Any) -> object:
