@@ -23,6 +23,8 @@ _Key = tuple[str, int]  # a tensor's name, and the rank that stored it apart
 _Tensors = dict[str, TensorInfo]
 # Of these, each tool records more or less. Other objects record what they like.
 _PARTLY_RECORDED = ("optimizer", "counters", "rng")
+# One tool may keep these, and another not at all.
+_TOOLS_OWN = ("counters", "data", "rng")
 
 
 @dataclass
@@ -112,6 +114,9 @@ def _compare_forms(
         is_empty = not side.leaves(name, 0) and name not in map(
             side.owner, side.tensors
         )
+        if not is_empty and side.components[name].kind in _TOOLS_OWN:
+            result.not_compared.append(f"{name}, which only one of them has")
+            return None
         return None if is_empty else _one_sided(name, is_added=side is other)
     same_world = _have_same_ranks(one.source, other.source)
     kind, lone = one.components[name].kind, set[str]()

@@ -25,6 +25,7 @@ from asyncckpt.storage import Location
 # Settings that do not change what the weights compute in inference.
 _HARMLESS = re.compile(
     r".*(_version|dtype|dropout\w*|pdrop|drop_path\w*|layerdrop|name_or_path)"
+    r"|(pad|bos|eos)_token_id"  # Trainer sets these from the tokenizer.
     r"|use_cache|initializer_range|gradient_checkpointing|inference_mode|auto_mapping"
     r"|_use_default_values|init_lora_weights"
 )

@@ -25,6 +25,12 @@ def original_of(model: StoredModel, manifest: Manifest) -> Original:
     if (original := description.original) is None:
         if description.obstacle:
             raise refusal(name, description.obstacle)
+        if manifest.is_imported and not description.library:
+            raise UnsupportedStateError(
+                f"Cannot export {name}: another tool saved it, with no record of that "
+                "format. Load it into the model and save it again, or export it "
+                "without original_format."
+            )
         if _may_differ(model, manifest):
             raise UnsupportedStateError(
                 f"Cannot export {name}: an earlier asyncckpt saved it, and did not "

@@ -14,6 +14,8 @@ from asyncckpt.load.sources.ours import Reader
 from asyncckpt.load.sources.recognise import foreign_names
 from asyncckpt.storage import Entry, Location, Storage
 
+_CONFIG = "config.json"
+
 
 def open_target(
     target: Location,
@@ -67,7 +69,17 @@ class Target:
         self.notes: list[str] = []
         if not overwrite:
             self._yield_to_tokenizer(plan)
-        self.old_files()
+        if self.old_files() and not re.fullmatch(plan.replaces, _CONFIG):
+            self._warn_of_old_config(plan)
+
+    def _warn_of_old_config(self, plan: ExportPlan) -> None:
+        """The program may have put it there for these weights, so it is not removed."""
+        is_whole_model = re.fullmatch(plan.replaces, "model.safetensors")
+        if is_whole_model and any(e.name == _CONFIG for e in self.storage.list()):
+            self.notes.append(
+                f"The checkpoint has no config, so the {_CONFIG} of the model that was "
+                f"in {self.storage.location} stays. Replace it unless it fits this one."
+            )
 
     def _yield_to_tokenizer(self, plan: ExportPlan) -> None:
         """Write no tokenizer if the program has put another one there."""

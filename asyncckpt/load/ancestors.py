@@ -32,8 +32,9 @@ def with_ancestors(newest: CheckpointSource, count: int) -> list[CheckpointSourc
         raise CheckpointNotFoundError(
             f"The last {count} checkpoints were asked for, but of the training that "
             f"led to {place}, there are only {len(found)}: step {steps}. Other jobs' "
-            "saves, and steps that were rolled back or saved again, do not count. Ask "
-            "for fewer, list the ones that you want, or raise the job's keep_last."
+            "saves, copies, and steps that were rolled back or saved again do not "
+            "count. Ask for fewer, list the ones that you want, or have the job keep "
+            "more: see keep_last, or Trainer's save_total_limit."
         )
     if has_gap:
         logger.warning(

@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncckpt.errors import CheckpointNotFoundError, UsageError, format_truncated
 from asyncckpt.format import trees
-from asyncckpt.format.best import Best, score
+from asyncckpt.format.best import Best, ranked, score
 from asyncckpt.format.manifest import Manifest
 from asyncckpt.format.stored_values import stored_values
 from asyncckpt.format.values import decode_metadata
@@ -16,8 +16,9 @@ from asyncckpt.load.choice import best_of, open_source
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader
+from asyncckpt.log import logger
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import newest_first
+from asyncckpt.storage.catalog import all_commits, newest_first
 
 # The objects in which our Trainer mixin, and a plain Trainer, keep their progress.
 _MIXIN, _TRAINER = "trainer", "trainer_state"
@@ -40,10 +41,28 @@ def open_best(storage: Storage, rule: Best | None = None) -> CheckpointSource:
         with suppress(CheckpointNotFoundError):
             return _open(storage, Best(f"best_at_step_{step}", "max"), newest)
         raise CheckpointNotFoundError(
-            f"Trainer's best checkpoint, of step {step}, is not in {storage.location}. "
+            f"Trainer's best checkpoint, of step {step}, is not among the latest "
+            f"job's in {storage.location}. Each copy counts as a job of its own. "
             "Choose a step from `asyncckpt ls`."
         )
-    return _open(storage, rule or _recorded_rule(storage, newest.manifest), newest)
+    rule = rule or _recorded_rule(storage, newest.manifest)
+    best = _open(storage, rule, newest)
+    _warn_of_better(storage, rule, best.manifest)
+    return best
+
+
+def _warn_of_better(storage: Storage, rule: Best, best: Manifest) -> None:
+    """In a folder of copies, the latest job has only one checkpoint to choose from."""
+    found = (commit.found for commit in all_commits(storage))
+    sound = (each for each in found if isinstance(each, Manifest))
+    finite = [best, *(each for each in sound if each.finite is not False)]
+    first = ranked(rule, finite, lambda each: decode_metadata(each.metadata))[0]
+    if first.lineage != best.lineage:
+        logger.warning(
+            "Step %d is the latest job's best in %s. Step %d has a better %s, but is "
+            "another job's, or a copy. To take it, ask for that step.",
+            *(best.step, storage.location, first.step, rule.metric),
+        )
 
 
 def _open(storage: Storage, rule: Best, newest: CheckpointSource) -> Reader:
@@ -68,7 +87,8 @@ def _recorded_rule(storage: Storage, newest: Manifest) -> Best:
     raise CheckpointNotFoundError(
         f"{storage.location} does not record which checkpoint is best. That takes "
         "Trainer's metric_for_best_model, or keep_best in a version after 0.1.0. "
-        "Choose a step from `asyncckpt ls`"
+        "A best from before a move to asyncckpt is still in its checkpoint-N folder. "
+        "Give that path, or choose a step from `asyncckpt ls`"
         + (
             f", or rank by one of {format_truncated(numbers)} with "
             "open_checkpoint(path, Best(metric, mode))."

@@ -71,6 +71,13 @@ def test_a_run_without_a_rule_says_what_to_do(run):
     assert all(text in done.err for text in ("keep_best", "asyncckpt ls", "'acc'"))
 
 
+def test_among_copies_a_better_one_is_named(run, tmp_path, caplog):
+    for step in (2, 3):
+        cli("copy", run, tmp_path / "copies", "--step", step)
+    assert open_checkpoint(tmp_path / "copies", "best").step == 3
+    assert "Step 2 has a better acc" in caplog.text
+
+
 def test_one_checkpoint_is_not_its_own_best(run):
     with pytest.raises(UsageError, match="give the run's folder"):
         open_checkpoint(folder_of(run, 3), "best")
@@ -99,5 +106,5 @@ def test_a_trainers_best_that_was_deleted(tmp_path):
         checkpointer.save(2)
     assert open_checkpoint(tmp_path, "best").step == 1
     shutil.rmtree(folder_of(tmp_path, 1))
-    with pytest.raises(CheckpointNotFoundError, match="of step 1, is not in"):
+    with pytest.raises(CheckpointNotFoundError, match="of step 1, is not among"):
         open_checkpoint(tmp_path, "best")

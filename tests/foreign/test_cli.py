@@ -187,7 +187,7 @@ def test_diff_sees_past_forms_to_what_differs(tmp_path):
         group["betas"] = list(group["betas"])
         del group["foreach"]
     torch.save(state, old)
-    assert differences(old, tmp_path / "run") == {"rng": "only in the second"}
+    assert differences(old, tmp_path / "run") == {}
     outcome = cli("diff", old, tmp_path / "run", "--only=model", "--only=optimizer")
     assert (outcome.code, "bit for bit" in outcome.out) == (0, False)
     assert "Not compared: optimizer's foreach" in outcome.out
@@ -204,7 +204,6 @@ def test_diff_sees_past_forms_to_what_differs(tmp_path):
         "optimizer/model/pos.weight/step": "int64 to float32, 1 of 1 values",
         "optimizer": "Python values: lr",
         "scheduler": "Python values: milestones",
-        "rng": "only in the second",
     }
 
 
@@ -281,6 +280,16 @@ def test_export_changes_no_file_of_its_source(
         assert (outcome.code, message in outcome.err) == (2 if message else 0, True)
     assert contents_of(tmp_path).items() >= before.items()
     assert (contents_of(tmp_path) == before) == bool(message)
+
+
+def test_an_export_says_what_a_training_checkpoint_cannot_give(root, tmp_path):
+    source = root / "zero2/theirs"
+    done = cli("export", source, tmp_path, "--original-format")
+    assert (done.code, "no record of that format" in done.err) == (4, True)
+    (tmp_path / "config.json").write_text("{}")
+    assert not cli("export", source, tmp_path, "--json").json["notes"]
+    (note,) = cli("export", source, tmp_path, "--overwrite", "--json").json["notes"]
+    assert "config.json of the model that was" in note
 
 
 def test_a_prompt_adapter_is_exported_as_it_was(tmp_path):
