@@ -34,9 +34,9 @@ def write_both(root):
         with AsyncCheckpointer(job[0], root / name / "ours") as checkpointer:
             checkpointer.save(2)
         if "zero" in name and job[0].is_main_process:
-            zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(
-                root / name / "theirs", root / name / "fp32", safe_serialization=True
-            )
+            read = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
+            weights = {k: v.clone() for k, v in read(root / name / "theirs").items()}
+            save_file(weights, root / name / "fp32.safetensors")
     theirs, copy = root / "zero2/theirs", root / "copy"
     assert on_rank_0(lambda: cli("copy", theirs, copy).code) == 0
     resumed = [resume(path, root / "unused") for path in (theirs, copy)]
@@ -235,7 +235,7 @@ def test_export_equals_zero_to_fp32(root, tmp_path, name):
     )
     found = load_file(tmp_path / "model.safetensors")
     assert outcome.json["notes"] == []
-    wanted = load_file(root / name / "fp32/model.safetensors")
+    wanted = load_file(root / name / "fp32.safetensors")
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 

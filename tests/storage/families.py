@@ -14,7 +14,7 @@ from tests.support.servers import BUCKET, KEY, SECRET
 
 SERVED_BY = {"ftp": "ftp", "paramiko": "sftp", "sshfs": "sftp", "webdav": "webdav"}
 FAMILIES = [
-    *("hdfs", "arrow-s3", "memory", "s3fs"),
+    *("hdfs", "arrows3", "memory", "s3fs"),
     *("dir", "dir-s3", "dir-ftp", "asyncwrapper"),
     *("simplecache", "filecache", "blockcache"),
     *SERVED_BY,
@@ -56,7 +56,7 @@ def register():
 
     for protocol, cls in {
         "hdfs": ArrowOnDisk,
-        "arrow-s3": ArrowOnS3,
+        "arrows3": ArrowOnS3,
         "s3fs": type("PlainS3", (S3FileSystem,), {"protocol": "s3fs"}),
         "paramiko": SFTPFileSystem,
         "sshfs": SSHFileSystem,
@@ -118,7 +118,7 @@ def store_of(request, port_of, tmp_path_factory):
             return f"{family}://{folder}/", wrapping("file", {})
         minio = request.getfixturevalue("minio")
         return {
-            "arrow-s3": (f"arrow-s3://127.0.0.1:{minio.port}/{BUCKET}/", None),
+            "arrows3": (f"arrows3://127.0.0.1:{minio.port}/{BUCKET}/", None),
             "s3fs": (f"s3fs://{BUCKET}/", minio.options),
             "dir-s3": ("dir://", wrapping("s3", minio.options) | {"path": BUCKET}),
         }.get(family, (f"{family}://{BUCKET}/", wrapping("s3", minio.options)))

@@ -267,7 +267,7 @@ def test_a_key_that_a_batch_could_not_delete_is_reported(minio):
     [
         ({"secret": "hunter2"}, None, "SignatureDoesNotMatch.*secret key"),
         ({"key": "hunter2"}, None, "InvalidAccessKeyId"),
-        ({"token": "hunter2\n"}, None, "control character"),
+        ({"token": "hunter2\n"}, None, "control character|Newline"),
         ({"token": "hunter2"}, error(400, "Odd", "saw hunter2"), r"Odd: saw \*\*\*"),
         ({"key": "hunter2"}, error(400, "Odd", "saw hunter2"), r"Odd: saw \*\*\*"),
         ({"endpoint_url": "//me:hunter2@127.0.0.1"}, None, "not a valid URI"),

@@ -16,7 +16,7 @@ from asyncckpt.integrations.interface import (
 )
 from asyncckpt.integrations.lightning import pruning, weights
 from asyncckpt.integrations.lightning.job import TrainerJob
-from asyncckpt.integrations.lightning.packages import Patches, overrides
+from asyncckpt.integrations.lightning.packages import Patches, callbacks_of, overrides
 
 WEIGHTS = "state_dict"
 # Hooks may read these, but the objects themselves are what is saved and restored.
@@ -36,6 +36,10 @@ def collect(job: TrainerJob) -> dict[str, Any]:
         patches.set(trainer.fit_loop, "on_save_checkpoint", dict)  # asks the loaders
         checkpoint: dict[str, Any] = connector.dump_checkpoint(weights_only=False)
     checkpoint[WEIGHTS] = weights.pack(checkpoint.get(WEIGHTS) or {}, live)
+    for callback in callbacks_of(trainer, "StochasticWeightAveraging"):
+        state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+        # Older torch has this function in the state. A new scheduler has it too.
+        (state.get("scheduler_state") or {}).pop("anneal_func", None)
     for key in _HPARAMS:
         checkpoint.pop(f"{key.removesuffix('hyper_parameters')}hparams_type", None)
         if key in checkpoint:
