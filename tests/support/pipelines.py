@@ -274,10 +274,17 @@ class Job:
                     group=group,
                 )
             )
+        is_old = torch.__version__ < "2.10"
+        for stage in (
+            stages if is_old else ()
+        ):  # Its greeting has the wrong size for gloo.
+            stage._get_init_p2p_neighbors_ops = list
         if len(stages) > 1:
             return pipelining.ScheduleInterleaved1F1B(stages, 2, _loss)
         kind = pipelining.Schedule1F1B if count == 2 else pipelining.ScheduleGPipe
-        return kind(stages[0], 2, _loss)
+        schedule = kind(stages[0], count if is_old else 2, _loss)
+        schedule._n_microbatches = 2  # torch 2.9 asks for one for each stage.
+        return schedule
 
     def _sum_tied_gradients(self):
         modules = [getattr(stage, "module", stage) for stage in self.stages]
