@@ -162,7 +162,7 @@ class Job:
         seed = 100 * number + (0 if self.plan.data in ("tp", "") else self._dp_rank)
         generator = torch.Generator().manual_seed(seed)
         tokens = torch.randint(VOCAB, (BATCH, CONTEXT + 1), generator=generator)
-        inputs, targets, losses = tokens[:, :-1], tokens[:, 1:], []
+        inputs, targets, losses = tokens[:, :-1].contiguous(), tokens[:, 1:], []
         if self.plan.pp == 1:
             for stage in self.stages:
                 inputs = stage(inputs)
