@@ -31,6 +31,8 @@ from tests.lightning.jobs import (
     weights,
 )
 from tests.lightning.scenes import two_optimizers
+from tests.runtime.loop import quick_to_notice
+from tests.support.proxy import FaultyProxy, Status
 
 Module = module_class()
 
@@ -45,8 +47,8 @@ def fit(
     return module
 
 
-def steps(path):
-    return [each.step for each in list_checkpoints(path)]
+def steps(path, **options):
+    return [each.step for each in list_checkpoints(path, **options)]
 
 
 @pytest.fixture(scope="module")
@@ -444,3 +446,33 @@ def test_a_worker_can_be_given_a_copy_of_the_trainer(tmp_path):
         )
         trainer.fit(Picklable(), datamodule=Collating())
     assert steps(tmp_path) == [1, 2]
+
+
+def test_a_best_that_an_outage_cost_does_not_keep_the_next_from_being_saved(minio):
+    class Outage(callbacks.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 6:
+                trainer.checkpoint_callback.checkpointer.wait()
+                proxy.inject(Status(503), times=None)
+            if trainer.global_step == 13:
+                proxy.heal()
+                trainer.checkpoint_callback.checkpointer.wait()
+
+    url, module = minio.fresh_url(), scripted({5: 0.5, 10: 0.1, 15: 0.3})
+    options = {"every": 12, "keep_best": Best("val_loss"), "max_outage": 3600}
+    with FaultyProxy(minio) as proxy, quick_to_notice(), our_warnings() as warned:
+        given = {"others": [Outage()], "trainer": {"max_epochs": 4}}
+        fit(url, module, storage_options=proxy.options, **given, **options)
+    assert steps(url, storage_options=minio.options) == [15, 20]
+    assert "Step 10 was among the best by val_loss, but its save was lost." in warned
+
+
+def test_predict_takes_a_checkpoint_too(tmp_path):
+    class Predicting(Module):
+        def predict_step(self, batch):
+            return weights(self)
+
+    trained = fit(tmp_path, trainer={"max_steps": 2})
+    trainer = make_trainer(callbacks=[AsyncCheckpoint(tmp_path)])
+    found = trainer.predict(Predicting(), shuffled(2), ckpt_path="best")
+    assert found == [weights(trained)]

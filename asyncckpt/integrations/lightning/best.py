@@ -26,7 +26,7 @@ class BestScores:
 
     def admit(self, metadata: Mapping[str, Any]) -> float | None:
         """Count the score, and return it, if it is among the best. Rank 0 decides."""
-        self._forget_lost_saves()
+        self.forget_lost_saves()
         scores, count = self._scores, self._rule.count
         value = score(self._rule, metadata)
         if value is not None and len(scores) >= count and value >= scores[count - 1]:
@@ -50,8 +50,14 @@ class BestScores:
                 format_truncated(logged) or "(nothing was logged)",
             )
 
-    def _forget_lost_saves(self) -> None:
+    def forget_lost_saves(self) -> None:
         for pending, value in [each for each in self._uncommitted if each[0].done()]:
             self._uncommitted.remove((pending, value))
             if has_failed(pending) and value in self._scores:
                 self._scores.remove(value)
+                if self._trainer.is_global_zero:
+                    logger.warning(
+                        "Step %d was among the best by %s, but its save was lost.",
+                        pending.step,
+                        self._rule.metric,
+                    )

@@ -76,6 +76,8 @@ class Saver:
             self._save(is_last=True)
         handle.wait()
         self._pending = None
+        if self._best:
+            self._best.forget_lost_saves()
 
     def _due(self, *, is_epoch_end: bool) -> Due:
         self._is_owed |= is_epoch_end and self._every is None
