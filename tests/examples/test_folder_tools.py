@@ -40,7 +40,7 @@ def test_each_replacement_does_what_the_page_says(tmp_path, monkeypatch):
         exec(python_blocks("docs/recipes.md")[-1], names)
     assert evaluated == [(4, False), (6, True)]
 
-    reader = re.search("`(json.loads.*)`", (ROOT / "docs/recipes.md").read_text())[1]
+    reader = re.search("`(json.loads.*?)`", (ROOT / "docs/recipes.md").read_text())[1]
     state = eval(reader.replace("500", "4"), names)
     assert state["log_history"] == trainer.state.log_history[:4]
 

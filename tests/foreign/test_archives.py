@@ -341,12 +341,17 @@ def test_damage_to_a_larger_tensor_is_found_when_it_is_read(folder):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="torch cannot write one")
+def test_torchscript_is_named(folder):
+    for data in (torchscript(), rezipped(torchscript())):
+        with pytest.raises(UnsupportedStateError, match=r"^a\.pt .*TorchScript"):
+            folder.read(data)
+
+
 def test_other_kinds_of_archive_are_named(folder):
     for data, problem in [
         (rezipped(GOOD, method=zipfile.ZIP_DEFLATED), "compressed"),
         (rezipped(GOOD, {"byteorder": b"big"}), "big-endian"),
-        (torchscript(), "TorchScript"),
-        (rezipped(torchscript()), "TorchScript"),
     ]:
         with pytest.raises(UnsupportedStateError, match=rf"^a\.pt .*{problem}"):
             folder.read(data)

@@ -35,7 +35,9 @@ def write_both(root):
             checkpointer.save(2)
         if "zero" in name and job[0].is_main_process:
             read = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
-            weights = {k: v.clone() for k, v in read(root / name / "theirs").items()}
+            weights = {
+                k: v.float().clone() for k, v in read(root / name / "theirs").items()
+            }
             save_file(weights, root / name / "fp32.safetensors")
     theirs, copy = root / "zero2/theirs", root / "copy"
     assert on_rank_0(lambda: cli("copy", theirs, copy).code) == 0
