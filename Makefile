@@ -28,7 +28,7 @@ test: $(VENV)/.test
 test-long: $(VENV)/.test
 	ASYNCCKPT_LONG=1 $(PYTEST) --timeout=7200 tests/faults tests/differential \
 		tests/lightning tests/save/test_retention.py tests/load/test_damage.py \
-		tests/load/test_mutations.py $(ARGS)
+		tests/load/test_mutations.py tests/resume/test_window.py tests/resume/test_local_tier.py $(ARGS)
 	$(PYTEST) -m long $(ARGS)
 
 # On a GPU machine, in the Python that is there: it needs only our core dependencies.

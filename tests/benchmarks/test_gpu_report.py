@@ -17,6 +17,7 @@ from benchmarks.gpu.sizes import SIZES
 from tests.support.programs import ROOT
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_every_part_passes_and_is_in_the_report(tmp_path):
     report = tmp_path / "report.md"

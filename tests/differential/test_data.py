@@ -143,6 +143,6 @@ def sweep(count):
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize(("ranks", "count"), [(0, 50), (2, 15)])
+@pytest.mark.parametrize(("ranks", "count"), [(0, 25), (2, 8)])
 def test_a_resumed_run_reads_what_the_uninterrupted_one_does(ranks, count):
-    run_ranks(ranks, sweep, count * (15 if LONG else 1), timeout=7000)
+    run_ranks(ranks, sweep, count * (30 if LONG else 1), timeout=7000)

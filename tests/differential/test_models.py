@@ -103,10 +103,10 @@ def sweep(folder, strategy, count):
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "count"),
-    [("plain", 0, 200), ("ddp", 2, 40), ("fsdp2", 2, 25)],
+    [("plain", 0, 100), ("ddp", 2, 20), ("fsdp2", 2, 12)],
 )
 def test_we_are_exact_wherever_torch_is(tmp_path, strategy, ranks, count):
-    count *= 25 if LONG else 1
+    count *= 50 if LONG else 1
     outcomes = run_ranks(ranks, sweep, tmp_path, strategy, count, timeout=7000)[0]
     print(strategy, dict(outcomes))
     assert outcomes["exact"] > count / 2

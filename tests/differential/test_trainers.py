@@ -67,10 +67,10 @@ def test_what_trl_keeps_beside_the_model_comes_back(tmp_path):
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize(("ranks", "count"), [(0, 12), (2, 4)])
+@pytest.mark.parametrize(("ranks", "count"), [(0, 6), (2, 2)])
 def test_a_resumed_trainer_ends_as_the_uninterrupted_one(tmp_path, ranks, count):
     seeds = range(
-        FIRST + 1000 * ranks, FIRST + 1000 * ranks + count * (15 if LONG else 1)
+        FIRST + 1000 * ranks, FIRST + 1000 * ranks + count * (30 if LONG else 1)
     )
     run_ranks(
         ranks, sweep, tmp_path, {seed: draw(seed) for seed in seeds}, timeout=7000

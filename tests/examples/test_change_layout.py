@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from tests.cli.conftest import cli
@@ -37,6 +38,7 @@ def launch(server, ranks, strategy, *arguments):
     )
 
 
+@pytest.mark.long
 def test_a_run_changes_its_layout_and_exports_the_same_logits(minio, tmp_path):
     model, url = MODEL or tmp_path / "model", minio.fresh_url()
     if not MODEL:

@@ -44,6 +44,7 @@ def test_the_demo_is_killed_and_resumes_exactly(model, tmp_path):
     assert list(tmp_path.iterdir()) == [text]
 
 
+@pytest.mark.long
 def test_its_script_runs_unchanged_under_accelerate_launch(model, tmp_path):
     run(
         tmp_path,

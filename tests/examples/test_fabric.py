@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "fabric_fsdp.py"
 
 
@@ -13,6 +15,7 @@ def losses(folder):
     return re.findall(r"step \d+: loss \S+", done.stdout)
 
 
+@pytest.mark.long
 def test_a_second_run_resumes_in_the_second_epoch_with_the_same_losses(tmp_path):
     whole = losses(tmp_path)
     assert len(whole) == 12

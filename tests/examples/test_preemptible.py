@@ -28,6 +28,7 @@ def example(*arguments):
     runpy.run_path(str(ROOT / "examples/preemptible.py"), run_name="__main__")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="no --shutdown-timeout")
 def test_the_early_signal_ends_in_one_checkpoint_that_resumes_exactly(launch, tmp_path):
     for name, text in STAND_INS.items():

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from peft import PeftModel
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
@@ -32,6 +33,7 @@ def run(folder):
     return done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_a_second_run_resumes_and_ends_with_the_same_adapter(tmp_path):
     save_tiny_model(tmp_path / "model")
     run(tmp_path)

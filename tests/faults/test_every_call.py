@@ -105,7 +105,7 @@ def test_no_failure_in_a_save_or_its_pruning_loses_a_commit(tmp_path, ranks, mod
     assert ("CommitUnknownError" in seen) == ("late" in modes)
 
 
-@layouts
+@pytest.mark.parametrize(("ranks", "modes"), LAYOUTS if LONG else LAYOUTS[:1], ids=str)
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("overlap", [False, True] if LONG else [True])
 def test_nor_does_one_in_a_save_through_a_window(tmp_path, ranks, modes, overlap):

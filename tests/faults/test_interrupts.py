@@ -241,7 +241,7 @@ def sweep(job, folder, calls, overlap, sample):
 
 
 # With the share of points that the short form takes on one rank, as one in so many.
-CALLS = {"maybe_save": 30, "save": 20, "wait": 3, "close": 4, "load": 67}
+CALLS = {"maybe_save": 61, "save": 47, "wait": 3, "close": 4, "load": 163}
 SCENES = [(call, overlap, False) for call in CALLS for overlap in (False, True)]
 CALLS["step"] = 2
 SCENES.append(("step", True, False))
@@ -279,7 +279,7 @@ def sweep_with_tier(folder, call, sample):
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize(
     ("call", "ranks", "sample"),
-    [("local_save", 0, 149), ("load_from_peer", 2, 1009)]
+    [("local_save", 0, 149), ("load_from_peer", 2, 2003)]
     + [("local_save", 2, 1), ("save", 0, 1), ("close", 0, 1)] * LONG,
 )
 def test_so_it_does_with_a_local_tier(tmp_path, call, ranks, sample):

@@ -18,7 +18,7 @@ from tests.faults import doomed
 from tests.faults.job import LONG
 from tests.support.programs import supervised, torchrun, until
 
-KILLS = 24 if LONG else 6
+KILLS = 24 if LONG else 4
 SEEDS = range(2 if LONG else 1)
 RESTARTS = 2 if LONG else 1
 
@@ -123,6 +123,9 @@ def test_a_killed_job_resumes_exactly_from_its_last_commit(
 @pytest.mark.skipif(
     not hasattr(TCPStore, "list_keys"),
     reason="torch 2.9 cannot be made to forget a dead job's gloo addresses",
+)
+@pytest.mark.parametrize(
+    "place", PLACES if LONG else PLACES[:1], indirect=True, ids=str
 )
 def test_torchrun_restarts_a_killed_job_from_its_last_commit(place, launch, tmp_path):
     trace, log = tmp_path / "trace", tmp_path / "log"

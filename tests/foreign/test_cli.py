@@ -36,7 +36,8 @@ def write_both(root):
         if "zero" in name and job[0].is_main_process:
             read = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
             weights = {
-                k: v.float().clone() for k, v in read(root / name / "theirs").items()
+                k: v.float().clone() if v.is_floating_point() else v
+                for k, v in read(root / name / "theirs").items()
             }
             save_file(weights, root / name / "fp32.safetensors")
     theirs, copy = root / "zero2/theirs", root / "copy"

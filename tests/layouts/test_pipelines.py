@@ -98,7 +98,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "sources", [3, pytest.param(len(ALL), marks=pytest.mark.long, id="all")]
+    "sources", [1, pytest.param(len(ALL), marks=pytest.mark.long, id="all")]
 )
 @pytest.mark.parametrize("ranks", PLANS)
 def test_each_layout_resumes_exactly_and_loads_the_others(saved, ranks, sources):

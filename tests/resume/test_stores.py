@@ -71,6 +71,7 @@ def on_two_nodes(phase, folder):
     return [json.loads((folder / f"{phase}-{n}.json").read_text()) for n in range(2)]
 
 
+@pytest.mark.long
 def test_a_run_resumes_across_two_nodes(tmp_path):
     went_on = on_two_nodes("first", tmp_path)
     assert on_two_nodes("second", tmp_path) == went_on
