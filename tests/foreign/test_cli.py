@@ -239,6 +239,7 @@ def test_export_equals_zero_to_fp32(root, tmp_path, name):
     found = load_file(tmp_path / "model.safetensors")
     assert outcome.json["notes"] == []
     wanted = load_file(root / name / "fp32.safetensors")
+    wanted["tokens_seen"] = wanted["tokens_seen"].long()  # DeepSpeed 0.18 casts it.
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 

@@ -40,6 +40,8 @@ def collect(job: TrainerJob) -> dict[str, Any]:
         state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
         # Older torch has this function in the state. A new scheduler has it too.
         (state.get("scheduler_state") or {}).pop("anneal_func", None)
+    if "lr_schedulers" in checkpoint:
+        checkpoint["lr_schedulers"] = _fit_to_store(checkpoint["lr_schedulers"])
     for key in _HPARAMS:
         checkpoint.pop(f"{key.removesuffix('hyper_parameters')}hparams_type", None)
         if key in checkpoint:
