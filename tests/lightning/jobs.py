@@ -3,12 +3,12 @@
 import importlib
 import logging
 import warnings
-from contextlib import contextmanager
 from functools import cache
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from tests.runtime.helpers import logged
 from tests.support.tiny import CONTEXT, VOCAB, TinyLM
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -146,13 +146,5 @@ def weights(module):
     return {name: value.tolist() for name, value in module.state_dict().items()}
 
 
-@contextmanager
 def our_warnings():
-    found = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: found.append(record.getMessage())
-    logging.getLogger("asyncckpt").addHandler(handler)
-    try:
-        yield found
-    finally:
-        logging.getLogger("asyncckpt").removeHandler(handler)
+    return logged(logging.WARNING)

@@ -72,9 +72,11 @@ class Settings:
     def best_path(self) -> str:
         """By ``keep_best``, else by the rule that the run records, else the newest."""
         handle = self.handle()
+        if not handle.has_commit():
+            return ""
         for which in (self.best,) if self.best else ("best", None):
             with suppress(CheckpointNotFoundError):
-                return handle.open(None, which).path if handle.has_commit() else ""
+                return handle.open(None, which).path
         return ""
 
 
