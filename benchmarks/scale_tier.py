@@ -29,11 +29,12 @@ from asyncckpt.load.local import survey_tier
 from asyncckpt.storage import Location, Storage
 from asyncckpt.threads import in_parallel
 from asyncckpt.tier.choice import Choice, parsed
-from asyncckpt.tier.state import CHECKPOINTS_HELD, Tier
+from asyncckpt.tier.state import Tier
 from benchmarks import scale
 from benchmarks.scale_job import Job, job_for
 
 _SECONDS = 300
+_CHECKPOINTS = 3  # on each node
 _SHARDS = 4  # of each rank
 
 
@@ -58,7 +59,7 @@ class Cluster:
         (file,) = Path(self.run.path).glob(f"*/{MANIFEST}")
         manifest, names = decode_manifest(file.read_bytes()), []
         durable = parsed(manifest.folder)
-        for later in range(CHECKPOINTS_HELD, 0, -1):
+        for later in range(_CHECKPOINTS, 0, -1):
             step = durable.step + later
             names.append(replace(durable, step=step, serial=later).folder)
             changes = {"step": step, "folder": names[-1], "follows": [durable.identity]}
