@@ -125,7 +125,9 @@ def _pair(
     storage = open_storage(path, options)
     first = open_step(storage, steps[0] if steps else None)
     if other is not None:
-        if not other_options and _may_share(storage.location, Location.parse(other)):
+        # One cloud's credentials must not go to another's client.
+        is_alike = storage.location.shares_options_with(Location.parse(other))
+        if is_alike and not other_options:
             other_options = options
         step = steps[-1] if steps else None
         return first, open_step(open_storage(other, other_options), step)
@@ -142,12 +144,6 @@ def _pair(
         )
     newest, before = (Reader(storage, c.folder, c.manifest) for c in commits)
     return before, newest
-
-
-def _may_share(first: Location, other: Location) -> bool:
-    """One cloud's credentials must not go to another's client."""
-    are_azure = {first.protocol, other.protocol} <= {"az", "abfs", "abfss"}
-    return are_azure or first.shares_options_with(other)
 
 
 def _as_json(difference: Difference) -> dict[str, Any]:

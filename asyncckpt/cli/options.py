@@ -132,7 +132,7 @@ def is_foreign(reader: CheckpointSource) -> bool:
 
 
 def path_of(reader: CheckpointSource) -> str:
-    return str(reader.storage.location / reader.folder.name)
+    return str(reader.place)
 
 
 def is_selected(name: str, only: list[str] | None) -> bool:

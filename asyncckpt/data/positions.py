@@ -97,23 +97,22 @@ class Positions:
         driven = []
         for index, loader in enumerate(loaders):
             tracker = self._for_prepared(LoaderView(loader), index, len(loaders))
-            for note in tracker.bind(loader):
-                if not note.endswith(SAME_SAMPLE):
-                    logger.warning("%s", note)
+            _warn_of_losses(tracker.bind(loader))
             tracker.claimed = True
             driven.append(DrivenLoader(tracker, loader, device))
         return driven
 
-    def give_to(self, loader: object) -> list[str] | None:
+    def give_to(self, loader: object) -> bool:
         """Give a loaded position to a loader that is known to stand for the saved one.
 
-        Returns notes for the user, or None if no position is unused.
+        Returns whether there was an unused one.
         """
         view = LoaderView(loader)
         if not (waiting := [t for t in self._others if _is_waiting(t)]):
-            return None
+            return False
         tracker = max(waiting, key=lambda t: identity.similarity(view, t.place))
-        return tracker.bind(loader)
+        _warn_of_losses(tracker.bind(loader))
+        return True
 
     def forget(self) -> None:
         """Have every loader start from its first epoch."""
@@ -224,6 +223,13 @@ class Positions:
                 self._others.append(LoaderTracker(place, restored=True))
                 return self._others[-1]
         return None
+
+
+def _warn_of_losses(notes: list[str]) -> None:
+    """Log them, except that the batch has changed: a trainer may accumulate more."""
+    for note in notes:
+        if not note.endswith(SAME_SAMPLE):
+            logger.warning("%s", note)
 
 
 def _is_waiting(tracker: LoaderTracker) -> bool:

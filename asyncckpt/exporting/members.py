@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from asyncckpt.errors import MismatchError, UsageError, format_truncated
@@ -20,6 +21,7 @@ from asyncckpt.format.dtypes import is_float
 from asyncckpt.format.pieces import TensorInfo
 from asyncckpt.load.sources.base import CheckpointSource
 from asyncckpt.load.sources.ours import Reader
+from asyncckpt.load.sources.recognise import are_one_series
 from asyncckpt.storage import Location
 
 # Settings that do not change what the weights compute in inference.
@@ -45,7 +47,7 @@ class ExportSource:
 
     @property
     def place(self) -> Location:
-        return _place(self.reader)
+        return self.reader.place
 
 
 def newest_first(readers: Sequence[CheckpointSource]) -> list[CheckpointSource]:
@@ -58,20 +60,18 @@ def check_members(readers: Sequence[CheckpointSource]) -> None:
     seen: dict[object, CheckpointSource] = {}
     for reader in readers:
         manifest = reader.manifest
-        identity: object = _place(reader), manifest.folder
+        identity: object = reader.place, manifest.folder
         if isinstance(reader, Reader):  # The indexes' hashes show a copy too.
             identity = manifest.step, tuple(index.hash for index in manifest.indexes)
         if (first := seen.setdefault(identity, reader)) is not reader:
-            places = " and ".join(
-                dict.fromkeys(str(_place(r)) for r in (first, reader))
-            )
+            places = " and ".join(dict.fromkeys(str(r.place) for r in (first, reader)))
             raise UsageError(
                 f"Step {manifest.step} was given twice ({places}), and would count "
                 "double in the mean. Give each checkpoint once."
             )
         if manifest.finite is False:
             raise MismatchError(
-                f"Cannot average {_place(reader)}: it has non-finite weights, which "
+                f"Cannot average {reader.place}: it has non-finite weights, which "
                 "would spoil the mean. Choose other steps: `asyncckpt ls` shows which "
                 "are finite."
             )
@@ -79,7 +79,9 @@ def check_members(readers: Sequence[CheckpointSource]) -> None:
 
 def leader(members: Sequence[ExportSource]) -> ExportSource:
     """Return the one whose description names the files: the newest that has one."""
-    return next((m for m in members if m.model.description.library), members[0])
+    described = (m for m in members if m.model.description.library)
+    configured = (m for m in members if m.model.description.config)
+    return next(chain(described, configured), members[0])
 
 
 def pair_tensors(
@@ -141,14 +143,10 @@ def adapter_warnings(members: Sequence[ExportSource], keys: Sequence[str]) -> li
 
 
 def _are_one_training(one: ExportSource, other: ExportSource) -> bool:
-    """Another tool records no lineage, so its run's folder stands for one."""
-    return one.reader.manifest.lineage == other.reader.manifest.lineage and (
-        isinstance(one.reader, Reader) or one.place.parent == other.place.parent
-    )
-
-
-def _place(reader: CheckpointSource) -> Location:
-    return reader.storage.location / reader.folder.name
+    """Another tool records no lineage, so a series such as ``checkpoint-N`` is one."""
+    if one.reader.manifest.lineage != other.reader.manifest.lineage:
+        return False
+    return isinstance(one.reader, Reader) or are_one_series(one.place, other.place)
 
 
 def _names(model: StoredModel) -> dict[str, list[str]]:
@@ -179,10 +177,13 @@ def _compare_settings(lead: ExportSource, member: ExportSource) -> None:
     one, other = lead.model.description, member.model.description
     if other.obstacle and not other.library:  # such as a config that cannot be read
         raise refusal(f"{member.model.name} of {member.place}", other.obstacle)
-    if not (one.library and other.library):
+    if not all(each.library or each.config for each in (one, other)):
         return
     if one.library != other.library or bool(one.adapter) != bool(other.adapter):
         raise _differ(lead, member, "they are different kinds of model")
+    if bool(one.obstacle) != bool(other.obstacle):
+        # A conversion such as a square transpose keeps a weight's name and shape.
+        raise _differ(lead, member, f"in one, {one.obstacle or other.obstacle}")
     pairs = [(one.config or {}, other.config or {})]
     if one.adapter and other.adapter:
         pairs.append((_unordered(one.adapter.config), _unordered(other.adapter.config)))

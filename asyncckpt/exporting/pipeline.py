@@ -29,12 +29,10 @@ from asyncckpt.exporting.target import Target, open_target
 from asyncckpt.exporting.tokenizer import tokenizer_files
 from asyncckpt.exporting.write import write_files
 from asyncckpt.format.dtypes import is_float
-from asyncckpt.format.manifest import Saved
 from asyncckpt.load.ancestors import with_ancestors
 from asyncckpt.load.checkpoint import Checkpoint, reader_of
 from asyncckpt.load.choice import open_source
 from asyncckpt.load.sources.base import CheckpointSource
-from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.omissions import reader_notes, require_whole
 from asyncckpt.load.verify import Progress, complete_crcs
 from asyncckpt.log import logger
@@ -141,12 +139,12 @@ def export_files(
     members, notes = [], []
     for reader in readers:
         with reader.naming_damage(), _naming(reader, if_several=readers):
-            members.append(ExportSource(reader, find_model(_saved(reader), model)))
+            members.append(ExportSource(reader, find_model(reader.without_rng, model)))
             require_whole(reader, [model], "export")
             notes += reader_notes(reader, with_unread=False)
     lead = leader(members)
     with lead.reader.naming_damage():
-        plan = plan_export(_saved(lead.reader), lead.model, options)
+        plan = plan_export(lead.reader.without_rng, lead.model, options)
     weights, cautions = _weights(members, lead, plan)
 
     # 2. Read the newest one's tokenizer, and refuse a target that is taken.
@@ -186,12 +184,7 @@ def _naming(
     except UsageError as error:
         if len(if_several) == 1:
             raise
-        place = reader.storage.location / reader.folder.name
-        raise UsageError(f"{place}: {error}") from None
-
-
-def _saved(reader: CheckpointSource) -> Saved:
-    return reader.without_rng if isinstance(reader, ForeignSource) else reader.saved
+        raise UsageError(f"{reader.place}: {error}") from None
 
 
 def _weights(

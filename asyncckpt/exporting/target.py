@@ -22,13 +22,13 @@ def open_target(
     readers: Sequence[CheckpointSource],
     options: Mapping[str, Any] | None,
 ) -> Storage:
-    alike = (r for r in readers if r.storage.location.protocol == target.protocol)
+    alike = (r for r in readers if r.place.is_same_kind(target))
     if options is None and (first := next(alike, None)):
         storage = first.storage.at(target)
     else:
         storage = Storage(target, options)
     for reader in readers:
-        source = reader.storage.location / reader.folder.name
+        source = reader.place
         is_inside = f"{target}/".startswith(f"{source}/")
         if is_inside and isinstance(reader, Reader):
             raise UsageError(
@@ -69,6 +69,10 @@ class Target:
         self.notes: list[str] = []
         if not overwrite:
             self._yield_to_tokenizer(plan)
+        if self._tokenizer:
+            found = [entry.name for entry in storage.list() if not entry.is_folder]
+            clashes = tokenizer.clashes(found, self._tokenizer)
+            self.notes += [f"In {storage.location}, {clash}" for clash in clashes]
         if self.old_files() and not re.fullmatch(plan.replaces, _CONFIG):
             self._warn_of_old_config(plan)
 
@@ -112,7 +116,7 @@ class Target:
         return [name for name in found if name not in self._unchanged]
 
     def _spare(self, reader: CheckpointSource, found: list[str]) -> None:
-        source = reader.storage.location / reader.folder.name
+        source = reader.place
         if isinstance(reader, Reader) or self.storage.location != source.parent:
             return
         # An index may list any of them, and the export's config comes from there.

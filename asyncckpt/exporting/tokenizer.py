@@ -35,6 +35,7 @@ _COMMON = re.compile(
     r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model"
     rf"|{TEMPLATES}/[^/]+\.jinja"
 )
+_PROCESSOR = "processor_config.json"
 _PREPROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json")
 _CODE = re.compile(r"(tokenization|feature_extraction|(\w+_)?processing)_\w+\.py")
 # A load would take these for the model, or the next export for its own leftovers.
@@ -52,8 +53,25 @@ def is_stale(name: str, written: Collection[str]) -> bool:
     A processor's other parts stay: a feature extractor does not replace a tokenizer.
     """
     if name in _PREPROCESSORS:
-        return "processor_config.json" in written
+        return _PROCESSOR in written
+    if name == "chat_template.json":  # Only a processor writes one.
+        return _PROCESSOR in written or "chat_template.jinja" in written
     return bool(_COMMON.fullmatch(name)) and any(map(_COMMON.fullmatch, written))
+
+
+def clashes(found: Collection[str], written: Collection[str]) -> Iterator[str]:
+    """Say what the target will load otherwise than the program may expect."""
+    hidden = [name for name in _PREPROCESSORS if name in written]
+    if hidden and _PROCESSOR in found and _PROCESSOR not in written:
+        yield (
+            f"its {_PROCESSOR} stays, and a load prefers the settings in that to the "
+            f"checkpoint's {hidden[0]}. Remove it unless it fits this model."
+        )
+    if lost := [n for n in found if n not in written and is_stale(n, written)]:
+        yield (
+            f"{format_truncated(lost, 4)} of the old tokenizer was removed, and the "
+            "checkpoint has no such file. If you need it, save it again."
+        )
 
 
 def tokenizer_files(reader: CheckpointSource) -> tuple[list[ExportedFile], list[str]]:

@@ -15,9 +15,9 @@ import torch
 
 from asyncckpt import rng
 from asyncckpt.checkpointer import AsyncCheckpointer
+from asyncckpt.data import settings
 from asyncckpt.data.driven import DrivenLoader
 from asyncckpt.data.loaders import LoaderView
-from asyncckpt.data.refit import SAME_SAMPLE
 from asyncckpt.errors import (
     CheckpointNotFoundError,
     OutageError,
@@ -65,8 +65,10 @@ __all__ = [
     "has_failed",
     "is_secret_key",
     "is_storable",
+    "loader_settings",
     "loader_sizes",
     "logger",
+    "restore_loader_settings",
     "rng",
     "sampler_name",
     "score",
@@ -89,7 +91,7 @@ class SavedFiles:
         #: Its own folder, if another tool wrote it.
         self.foreign: Location | None = None
         if isinstance(reader, ForeignSource):
-            self.foreign = reader.storage.location / reader.folder.name
+            self.foreign = reader.place
 
     def is_of(self, checkpoint: Checkpoint) -> bool:
         return checkpoint._origin.saved_as == self._reader.manifest.folder
@@ -145,6 +147,15 @@ def loader_sizes(loader: object) -> tuple[int | None, int | None]:
     return view.shape()["samples"], view.samples_in_batch()
 
 
+def loader_settings(loader: object) -> Mapping[str, bytes | int]:
+    """The generators, seeds and epoch counters in its parts."""
+    return settings.capture(LoaderView(loader).parts())
+
+
+def restore_loader_settings(loader: object, saved: Mapping[str, bytes | int]) -> None:
+    settings.apply(LoaderView(loader).parts(), saved)
+
+
 def sampler_name(loader: object) -> str:
     """The class of its innermost sampler, or "" if it shows none."""
     return LoaderView(loader).shape()["sampler"]
@@ -172,6 +183,11 @@ class Handle(AsyncCheckpointer):
         """Say whether the coming save ends the job, so that it waits out an outage."""
         save = replace(self._options.save, is_last=is_last)
         self._options = replace(self._options, save=save)
+        return self
+
+    def logging_loads(self, is_logged: bool) -> Self:
+        """Say whether the coming load gets its line. Its notes are always logged."""
+        self._options = replace(self._options, logs_load=is_logged)
         return self
 
     def loading_files(self, take: Callable[[SavedFiles], None]) -> Self:
@@ -246,12 +262,7 @@ class Handle(AsyncCheckpointer):
 
     def give_position(self, loader: object) -> bool:
         """Fit the loaded position to ``loader``. Returns whether there was one."""
-        notes = self._run.positions.give_to(loader)
-        for note in notes or ():
-            # With accumulation, a loader's batch may change and lose nothing.
-            if not note.endswith(SAME_SAMPLE):
-                logger.warning("%s", note)
-        return notes is not None
+        return self._run.positions.give_to(loader)
 
     @property
     def timeout(self) -> float:

@@ -21,7 +21,7 @@ _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})(\.[A-Za-z]+)?")
 
 def with_ancestors(newest: CheckpointSource, count: int) -> list[CheckpointSource]:
     """Return ``newest`` and those before it, ``count`` in all, newest first."""
-    place = newest.storage.location / newest.folder.name
+    place = newest.place
     found, has_gap = [newest], False
     if count > 1 and place.parent:
         run = newest.storage.at(place.parent)

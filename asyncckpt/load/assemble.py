@@ -29,7 +29,7 @@ def plan_shards(source: CheckpointSource) -> list[Shard]:
     manifest = source.manifest
     if manifest.nbytes > _MOST_BYTES:
         raise UnsupportedStateError(
-            f"The tensors of {source.storage.location / source.folder.name} take "
+            f"The tensors of {source.place} take "
             f"{size_text(manifest.nbytes)}, and one process reads at most "
             f"{size_text(_MOST_BYTES)}. Load it into a job, and save it from there."
         )

@@ -18,7 +18,7 @@ from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.ours import Reader
 from asyncckpt.log import logger
 from asyncckpt.storage import Storage
-from asyncckpt.storage.catalog import all_commits, newest_first
+from asyncckpt.storage.catalog import Commit, all_commits
 
 # The objects in which our Trainer mixin, and a plain Trainer, keep their progress.
 _MIXIN, _TRAINER = "trainer", "trainer_state"
@@ -29,31 +29,35 @@ _NUMBERED = re.compile(r".*checkpoint-([0-9]{1,18})/?", re.DOTALL)
 def open_best(storage: Storage, rule: Best | None = None) -> CheckpointSource:
     """Open the best of the latest job's checkpoints. By default, as that job ranked."""
     newest = open_source(storage, None)
-    if newest.storage.location / newest.folder.name == storage.location:
+    if newest.place == storage.location:
         raise UsageError(
             f"{storage.location} is one checkpoint. To get the best of a run, give the "
             "run's folder."
         )
     if isinstance(newest, ForeignSource):
         return _trainers_best(storage, newest, rule)
+    commits, lineage = all_commits(storage), newest.manifest.lineage
     if not rule and (step := _mixins_best_step(newest)) is not None:
         # The mixin marks the save, since a rolled-back one may have a better metric.
         with suppress(CheckpointNotFoundError):
-            return _open(storage, Best(f"best_at_step_{step}", "max"), newest)
+            marked = Best(f"best_at_step_{step}", "max")
+            return _open(storage, best_of(storage, commits, marked, lineage))
         raise CheckpointNotFoundError(
             f"Trainer's best checkpoint, of step {step}, is not among the latest "
             f"job's in {storage.location}. Each copy counts as a job of its own. "
             "Choose a step from `asyncckpt ls`."
         )
-    rule = rule or _recorded_rule(storage, newest.manifest)
-    best = _open(storage, rule, newest)
-    _warn_of_better(storage, rule, best.manifest)
+    rule = rule or _recorded_rule(storage, commits, newest.manifest)
+    best = _open(storage, best_of(storage, commits, rule, lineage))
+    _warn_of_better(storage, commits, rule, best.manifest)
     return best
 
 
-def _warn_of_better(storage: Storage, rule: Best, best: Manifest) -> None:
+def _warn_of_better(
+    storage: Storage, commits: list[Commit], rule: Best, best: Manifest
+) -> None:
     """In a folder of copies, the latest job has only one checkpoint to choose from."""
-    found = (commit.found for commit in all_commits(storage))
+    found = (commit.found for commit in commits)
     sound = (each for each in found if isinstance(each, Manifest))
     finite = [best, *(each for each in sound if each.finite is not False)]
     first = ranked(rule, finite, lambda each: decode_metadata(each.metadata))[0]
@@ -65,8 +69,7 @@ def _warn_of_better(storage: Storage, rule: Best, best: Manifest) -> None:
         )
 
 
-def _open(storage: Storage, rule: Best, newest: CheckpointSource) -> Reader:
-    commit = best_of(storage, rule, newest.manifest.lineage)
+def _open(storage: Storage, commit: Commit) -> Reader:
     return Reader(storage, commit.folder, commit.manifest)
 
 
@@ -76,9 +79,9 @@ def _mixins_best_step(newest: CheckpointSource) -> int | None:
     return _value(newest, _MIXIN, "best", "step") if is_mixins else None
 
 
-def _recorded_rule(storage: Storage, newest: Manifest) -> Best:
+def _recorded_rule(storage: Storage, commits: list[Commit], newest: Manifest) -> Best:
     """Return the ``keep_best`` of the lineage's latest save that had one."""
-    for commit in newest_first(storage):
+    for commit in reversed(commits):
         if commit.lineage == newest.lineage and (rule := commit.manifest.keep_best):
             return Best(*rule)
     metadata = decode_metadata(newest.metadata)
@@ -115,9 +118,9 @@ def _value(source: CheckpointSource, component: str, *keys: str) -> Any:
     """Return an entry of an object's state, still encoded, or None."""
     if component not in source.manifest.components:
         return None
-    saved = source.without_rng if isinstance(source, ForeignSource) else source.saved
     with source.naming_damage():
-        node = next((part.value for part in stored_values(saved, component, [0])), None)
+        parts = stored_values(source.without_rng, component, [0])
+        node = next((part.value for part in parts), None)
         for key in keys:
             node = trees.children(node).get(key)
     return node

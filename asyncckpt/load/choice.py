@@ -62,7 +62,7 @@ def candidates(
 ) -> Iterator[Commit | ForeignSource]:
     """Yield the checkpoints to try. ``damaged`` says why earlier ones failed."""
     if request.best:
-        yield best_of(storage, request.best, lineage)
+        yield best_of(storage, all_commits(storage), request.best, lineage)
         return
     if request.step is not None:
         yield of_step(storage, request.step)
@@ -155,9 +155,10 @@ def of_step(storage: Storage, step: int) -> Commit:
     )
 
 
-def best_of(storage: Storage, best: Best, lineage: str | None) -> Commit:
+def best_of(
+    storage: Storage, commits: list[Commit], best: Best, lineage: str | None
+) -> Commit:
     """Return this job's best checkpoint, or if it has none, the latest job's."""
-    commits = all_commits(storage)
     if not commits:
         raise none_in(storage)
     if lineage not in {commit.lineage for commit in commits}:

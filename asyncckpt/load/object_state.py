@@ -54,12 +54,11 @@ def read_state(reader: CheckpointSource, asked: str) -> Any:
         raise CheckpointNotFoundError(
             f"Rank {rank} saved no {name}. Leave '@{rank}' out, or give another rank."
         )
-    first = values.parse(saved.index(holder).values[name], Packed)
     states = []
-    for part in (first, *(first.parts or ())):
+    for part in _parts(saved, name, holder):
         tensors = _Tensors(reader, name, holder, part, is_chosen=rank is not None)
         if is_optimizer:
-            groups = values.convert(part.value, _Groups, f"its {name} is").groups
+            groups = _groups(part, name)
             named = [{**tensors.decode(g.options), "params": g.params} for g in groups]
             states.append({"param_groups": named})
         else:
@@ -72,7 +71,7 @@ def _component(reader: CheckpointSource, asked: str) -> tuple[str, int | None]:
     if isinstance(asked, str) and asked in manifest.components:
         return asked, None
     name, rank = split_rank(str(asked))
-    place = reader.storage.location / reader.folder.name
+    place = reader.place
     if rank is None or name not in manifest.components:
         if reason := unreadable_kinds(reader).get(name):
             raise UnsupportedStateError(f"Cannot read the {name} of {place}: {reason}")
@@ -98,14 +97,20 @@ def _is_divided(saved: Saved, name: str, is_optimizer: bool) -> bool:
 
 
 def _params(saved: Saved, name: str, rank: int) -> list[list[str]]:
+    parts = _parts(saved, name, rank)
+    return [group.params for part in parts for group in _groups(part, name)]
+
+
+def _parts(saved: Saved, name: str, rank: int) -> list[Packed]:
     if (data := saved.index(rank).values.get(name)) is None:
         return []
     first = values.parse(data, Packed)
-    return [
-        group.params
-        for part in (first, *(first.parts or ()))
-        for group in values.convert(part.value, _Groups, f"its {name} is").groups
-    ]
+    return [first, *(first.parts or ())]
+
+
+def _groups(part: Packed, name: str) -> list[SavedGroup]:
+    parsed: _Groups = values.convert(part.value, _Groups, f"its {name} is")
+    return parsed.groups
 
 
 class _Tensors:

@@ -75,6 +75,7 @@ class Options:
     tier_bytes: int = 0
     # Set by an integration.
     take_files: Callable[[CheckpointSource], None] | None = None
+    logs_load: bool = True
 
     def __post_init__(self) -> None:
         check_group(self.process_group)

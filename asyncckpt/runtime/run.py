@@ -248,7 +248,8 @@ class Run:
             figures |= self._note_local_load(context.local, loaded)
         self.saves.metrics = figures
         if peers.rank == 0:
-            metrics.log_load(self.saves.metrics, checkpoint.path)
+            if options.logs_load:
+                metrics.log_load(self.saves.metrics, checkpoint.path)
             for note in loaded.notes:
                 logger.warning("%s", note)
         return replace(checkpoint, metrics=self.saves.metrics)

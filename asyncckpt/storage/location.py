@@ -106,9 +106,14 @@ class Location:
     def is_local(self) -> bool:
         return self.protocol == "file"
 
+    def is_same_kind(self, other: Location) -> bool:
+        """Whether one kind of client serves both. Azure has several protocols."""
+        protocols = {self.protocol, other.protocol}
+        return len(protocols) == 1 or protocols <= {"az", "abfs", "abfss"}
+
     def shares_options_with(self, other: Location) -> bool:
         """Whether this place's storage options are harmless for ``other``."""
-        return self.is_local or self.protocol == other.protocol
+        return self.is_local or self.is_same_kind(other)
 
     @property
     def name(self) -> str:

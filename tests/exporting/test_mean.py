@@ -309,6 +309,42 @@ def test_adapters_that_peft_saved(tmp_path):
         export(folders, tmp_path / "refused")
 
 
+@pytest.mark.parametrize("names", ["math code", "seed1 seed2", "1 2", "step-1 epoch-2"])
+def test_adapters_that_only_lie_side_by_side_are_not_one_training(tmp_path, names):
+    folders = [tmp_path / "adapters" / name for name in names.split()]
+    for folder in folders:
+        scramble(lora()).save_pretrained(folder)
+    with pytest.raises(MismatchError, match="add_weighted_adapter"):
+        export(folders, tmp_path / "out")
+
+
+def test_configs_of_no_known_library_are_compared(tmp_path):
+    folders = [tmp_path / name for name in ("relu", "gelu", "none")]
+    for folder in folders:
+        folder.mkdir()
+        save_file({"w": torch.rand(3)}, folder / "model.safetensors")
+    for folder in folders[:2]:
+        (folder / "config.json").write_text(json.dumps({"act": folder.name}))
+    with pytest.raises(MismatchError, match="configs differ in act"):
+        export(folders, tmp_path / "out")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_converted_weights_do_not_mix_with_unconverted(tmp_path, monkeypatch, order):
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    def mapping(*_, **__):
+        name = "attn.c_proj.weight"  # which is square
+        return [WeightConverter(name, name, [Transpose(0, 1)])]
+
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", mapping)
+    ours, theirs = saved(gpt2(), tmp_path / "run", step=0), tmp_path / "theirs"
+    export(ours, theirs, original_format=True)
+    with pytest.raises(MismatchError, match="a second time"):
+        export([ours, theirs][::order], tmp_path / "out", original_format=True)
+
+
 def train_and_save(root, layouts):
     gathered = []
     for step, (strategy, precision) in enumerate(layouts):

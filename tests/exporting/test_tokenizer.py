@@ -84,18 +84,34 @@ def test_another_tokenizer_in_the_target_stays_until_overwrite(tmp_path, name, c
     [
         ("preprocessor_config.json", ()),
         ("tokenizer.json", ("vocab.json", "chat_template.jinja")),
-        ("processor_config.json", ("preprocessor_config.json",)),
+        ("processor_config.json", ("preprocessor_config.json", "chat_template.json")),
     ],
 )
-def test_overwrite_removes_only_what_the_files_supersede(tmp_path, written, removed):
+def test_overwrite_removes_only_what_the_files_supersede(
+    tmp_path, caplog, written, removed
+):
     names = "tokenizer.json vocab.json chat_template.jinja preprocessor_config.json"
     names += " processor_config.json label_vocab.json normalizer.json dict.txt"
+    names += " chat_template.json"
     (out := tmp_path / "out").mkdir()
     for name in names.split():
         (out / name).write_bytes(b"old")
     export(with_files(tmp_path / "run", {written: b"new"}), out, overwrite=True)
     kept = {name: b"old" for name in names.split() if name not in removed}
     assert beside_weights(out) == kept | {written: b"new"}
+    assert all(name in caplog.text for name in removed)
+    assert ("was removed" in caplog.text) == bool(removed)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_old_processor_that_hides_the_new_settings_is_named(
+    tmp_path, caplog, overwrite
+):
+    (out := tmp_path / "out").mkdir()
+    (out / "processor_config.json").write_bytes(b"{}")
+    checkpoint = with_files(tmp_path / "run", {"preprocessor_config.json": b"{}"})
+    export(checkpoint, out, overwrite=overwrite)
+    assert "processor_config.json stays, and a load prefers" in caplog.text
 
 
 def test_the_same_tokenizer_does_not_take_it(tmp_path):

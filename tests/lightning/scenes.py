@@ -25,6 +25,12 @@ Module = module_class()
 SCENES = {}
 
 
+class Estimating(Module):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 def scene(function):
     SCENES[function.__name__] = function
     return function
@@ -430,6 +436,47 @@ def data_module_that_counts_its_loaders():
             self.shard = state["shard"]
 
     return Module(), {"reload_dataloaders_every_n_epochs": 1}, {"datamodule": Shards()}
+
+
+@scene
+def counted_loaders_and_estimated_steps():
+    return Estimating(), *data_module_that_counts_its_loaders()[1:]
+
+
+def validation_with_a_generator(is_shared):
+    generator = torch.Generator().manual_seed(torch.initial_seed())
+    validation = DataLoader(rows(8), 2, shuffle=True, generator=generator)
+    loader = shuffled(generator=generator if is_shared else None)
+    return on(loader, validation, val_check_interval=2, limit_val_batches=2)
+
+
+@scene
+def generator_of_the_validation_loader():
+    return validation_with_a_generator(is_shared=False)
+
+
+@scene
+def generator_of_both_loaders():
+    return validation_with_a_generator(is_shared=True)
+
+
+@scene
+def weight_that_is_frozen_and_pruned():
+    class Pruned(Module):
+        def configure_callbacks(self):
+            layers = [(self.net.blocks[0].up, "weight")]
+            return callbacks.ModelPruning(
+                "l1_unstructured",
+                layers,
+                amount=0.2,
+                use_lottery_ticket_hypothesis=False,
+            )
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:
+                self.net.blocks[0].up.requires_grad_(False)
+
+    return Pruned(), {}, {}
 
 
 @scene

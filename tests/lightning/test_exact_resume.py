@@ -16,6 +16,7 @@ LONG = bool(os.environ.get("ASYNCCKPT_LONG"))
 OTHER_DRAWS = (
     "epoch_start_that_sets_what_nobody_saves",
     "data_module_that_counts_its_loaders",
+    "counted_loaders_and_estimated_steps",
     "loader_built_anew_at_random",
     "loader_that_runs_out_first",
     "loaders_that_cycle",

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningDataModule, callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 
 from asyncckpt import (
     AsyncCheckpointer,
@@ -27,10 +28,12 @@ from tests.lightning.jobs import (
     make_trainer,
     module_class,
     our_warnings,
+    rows,
     shuffled,
     weights,
 )
 from tests.lightning.scenes import two_optimizers
+from tests.runtime.helpers import logged
 from tests.runtime.loop import quick_to_notice
 from tests.support.proxy import FaultyProxy, Status
 
@@ -476,3 +479,88 @@ def test_predict_takes_a_checkpoint_too(tmp_path):
     trainer = make_trainer(callbacks=[AsyncCheckpoint(tmp_path)])
     found = trainer.predict(Predicting(), shuffled(2), ckpt_path="best")
     assert found == [weights(trained)]
+
+
+def test_an_optimizer_that_rests_does_not_stop_all_saves(tmp_path):
+    class Resting(Module):
+        """The second optimizer has not begun. Its gradients are never used."""
+
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers()[0].step()
+
+        def train_dataloader(self):
+            return shuffled(80)
+
+        def configure_optimizers(self):
+            first, *rest = self.parameters()
+            return torch.optim.AdamW(rest), torch.optim.SGD([first], 0.1)
+
+    with pytest.raises(Killed):
+        fit(tmp_path, Resting, others=[kill_at(38)], every=4)
+    assert steps(tmp_path) == [32, 36]
+
+
+def test_a_lost_best_is_not_recorded_in_the_next_checkpoint(minio):
+    class Outage(callbacks.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 6:
+                trainer.checkpoint_callback.checkpointer.wait()
+                proxy.inject(Status(503), times=None)
+            if trainer.global_step == 12:
+                proxy.heal()
+                trainer.checkpoint_callback.checkpointer.wait()
+
+    url, module = minio.fresh_url(), scripted({5: 0.5, 10: 0.1, 15: 0.3})
+    options = {"every": 6, "keep_best": Best("val_loss"), "max_outage": 3600}
+    options |= {"keep_last": 1, "trainer": {"max_epochs": 4}}
+    others = [Outage(), kill_at(13)]
+    with FaultyProxy(minio) as proxy, quick_to_notice(), pytest.raises(Killed):
+        fit(url, module, storage_options=proxy.options, others=others, **options)
+    assert steps(url, storage_options=minio.options) in ([5, 12], [5, 13])
+    fit(url, module, storage_options=minio.options, **options)
+    assert open_checkpoint(url, "best", storage_options=minio.options).step == 15
+
+
+def test_a_data_modules_state_may_need_its_loader(tmp_path):
+    class Shards(LightningDataModule):
+        shard = 0
+
+        def train_dataloader(self):
+            self.shard += 1
+            self.data = rows(6, seed=self.shard)
+            return DataLoader(self.data, 2)
+
+        def val_dataloader(self):
+            return DataLoader(rows(2), 2)
+
+        def state_dict(self):
+            return {"shard": self.shard, "samples": len(self.data)}
+
+        def load_state_dict(self, state):
+            self.shard = state["shard"]
+
+    def launch(*others):
+        trainer = make_trainer(
+            callbacks=[*others, AsyncCheckpoint(tmp_path, every=1)],
+            reload_dataloaders_every_n_epochs=1,
+        )
+        trainer.fit(Module(), datamodule=Shards())
+        return trainer.datamodule.shard
+
+    with pytest.raises(Killed):
+        launch(kill_at(4))
+    assert launch() == 3
+
+
+def test_a_resume_logs_one_load(tmp_path, caplog):
+    caplog.set_level("INFO", "asyncckpt")
+    fit(tmp_path, trainer={"max_epochs": 1})
+    with logged() as lines:
+        fit(tmp_path, trainer={"max_epochs": 2})
+    assert sum("Loaded step" in each for each in lines) == 1

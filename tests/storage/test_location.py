@@ -97,3 +97,9 @@ def test_a_deleted_working_folder_is_named(tmp_path, monkeypatch):
     os.rmdir(tmp_path)
     with pytest.raises(UsageError, match="working folder"):
         Location.parse("run")
+
+
+def test_azures_protocols_share_their_options():
+    azure = Location.parse("az://a/run")
+    assert azure.shares_options_with(Location.parse("abfs://b/run"))
+    assert not azure.shares_options_with(Location.parse("s3://b/run"))

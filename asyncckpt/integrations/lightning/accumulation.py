@@ -8,8 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from asyncckpt.integrations.lightning.packages import Patches
+from asyncckpt.integrations.lightning.weights import is_fsdp1
 
 _Marks = list[tuple[weakref.ref[Tensor], int]]
+# An optimizer that has let others step for this many batches may be resting for good.
+_LONGEST_WAIT = 32
 
 
 class Accumulation:
@@ -20,16 +23,24 @@ class Accumulation:
         # Under manual optimization, by each optimizer's id:
         self._stepped: set[int] = set()  # in this batch
         self._waiting: set[int] = set()
+        self._passed_over = 0  # batches in which one stepped while another waited
+        self._may_differ_by_rank = False
         self._marks: dict[int, _Marks] = {}
 
     @property
     def is_pending(self) -> bool:
         return bool(self._micro_steps) if self._engine else self._is_pending
 
+    @property
+    def holds_up_saves(self) -> bool:
+        return self.is_pending and self._passed_over < _LONGEST_WAIT
+
     def watch(self, patches: Patches) -> None:
         """Under manual optimization, only the optimizers show when they step."""
         if self._engine or self._trainer.lightning_module.automatic_optimization:
             return
+        # A rank has no gradient for a weight of which it holds nothing.
+        self._may_differ_by_rank = is_fsdp1(self._trainer.lightning_module)
         for optimizer in self._trainer.optimizers:
             self._marks[id(optimizer)] = _marks_of(optimizer)
             hook = optimizer.register_step_post_hook(
@@ -49,8 +60,13 @@ class Accumulation:
                 self._waiting.add(key)
             if key in self._marks:
                 self._marks[key] = now
-        self._stepped.clear()
         self._is_pending = bool(self._waiting)
+        if self._may_differ_by_rank:
+            any_rank = self._trainer.strategy.reduce_boolean_decision
+            self._is_pending = any_rank(self._is_pending, all=False)
+        passed_over = self._passed_over + bool(self._stepped)
+        self._passed_over = passed_over if self._is_pending else 0
+        self._stepped.clear()
 
     def hide(self, patches: Patches) -> None:
         """Have DeepSpeed's counters say that its last update has just ended."""

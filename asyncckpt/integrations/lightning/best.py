@@ -16,7 +16,7 @@ from asyncckpt.integrations.lightning.progress import Progress
 
 
 class BestScores:
-    """Those of the run's best checkpoints. Lower is better."""
+    """The scores of the run's best checkpoints. Lower is better."""
 
     def __init__(self, progress: Progress, rule: Best) -> None:
         self._trainer, self._rule = progress.job.trainer, rule
@@ -38,6 +38,12 @@ class BestScores:
 
     def follow(self, pending: PendingSave, value: float) -> None:
         self._uncommitted.append((pending, value))
+
+    def follow_instead(self, lost: PendingSave, again: PendingSave) -> None:
+        self._uncommitted = [
+            (again if pending is lost else pending, value)
+            for pending, value in self._uncommitted
+        ]
 
     def warn_unless_logged(self) -> None:
         logged, metric = self._trainer.callback_metrics, self._rule.metric

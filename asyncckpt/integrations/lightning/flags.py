@@ -14,8 +14,12 @@ _OF_MODULES = ("training", "track_running_stats")
 
 class Flags:
     def __init__(self, root: nn.Module) -> None:
+        # Pruning renames a weight, perhaps only after the saved run had begun.
+        masks = (name for name, _ in root.named_buffers() if name.endswith("_mask"))
+        unpruned = {f"{mask[:-5]}_orig": mask[:-5] for mask in masks}
+        weights = root.named_parameters()
         found: list[tuple[str, object, str]] = [
-            *((name, p, "requires_grad") for name, p in root.named_parameters()),
+            *((unpruned.get(name, name), p, "requires_grad") for name, p in weights),
             *(
                 (name, module, flag)
                 for name, module in root.named_modules()

@@ -38,7 +38,7 @@ def collect(job: TrainerJob) -> dict[str, Any]:
     checkpoint[WEIGHTS] = weights.pack(checkpoint.get(WEIGHTS) or {}, live)
     for callback in callbacks_of(trainer, "StochasticWeightAveraging"):
         state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
-        # Older torch has this function in the state. A new scheduler has it too.
+        # Older torch has this function in the state. A new SWALR makes its own.
         (state.get("scheduler_state") or {}).pop("anneal_func", None)
     if "lr_schedulers" in checkpoint:
         checkpoint["lr_schedulers"] = _fit_to_store(checkpoint["lr_schedulers"])

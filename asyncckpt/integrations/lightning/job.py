@@ -113,14 +113,19 @@ class TrainerJob:
             VALUES: self.values,
         }
 
-    def load(self, which: Any, only: list[str] | None = None) -> Checkpoint | None:
+    def load(
+        self, which: Any, only: list[str] | None = None, *, is_logged: bool = True
+    ) -> Checkpoint | None:
+        handle, strict = self.handle, self.module.strict_loading
         try:
-            return self.handle.load(which, only=only, strict=self.module.strict_loading)
+            return handle.logging_loads(is_logged).load(which, only=only, strict=strict)
         except MismatchError as error:
             error.add_note(
                 "In Lightning, strict=False is the module's strict_loading = False."
             )
             raise
+        finally:
+            handle.logging_loads(True)
 
     @property
     def has_callback_load_hooks(self) -> bool:

@@ -9,11 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from asyncckpt.integrations.interface import DrivenLoader, digest_of
+from asyncckpt.integrations.interface import (
+    DrivenLoader,
+    digest_of,
+    loader_settings,
+    restore_loader_settings,
+)
 from asyncckpt.integrations.lightning import counters
 from asyncckpt.integrations.lightning.job import TrainerJob
 from asyncckpt.integrations.lightning.packages import Patches
@@ -63,6 +69,9 @@ class Loaders:
             "validation_workers": None
             if validation is None
             else list(map(_has_workers, validation.flattened)),
+            "validation_settings": list(
+                map(loader_settings, () if validation is None else validation.flattened)
+            ),
         }
         if is_mid_epoch:
             iterator, fetcher = loop._combined_loader._iterator, loop._data_fetcher
@@ -71,27 +80,38 @@ class Loaders:
             state["cycled"] = list(getattr(iterator, "_consumed", ()))
         return state
 
-    def rebuild(self, state: dict[str, Any]) -> None:
-        """Call ``train_dataloader`` as the saved run did, or would have next."""
+    def rebuild(self, state: dict[str, Any], latest: Any) -> None:
+        """Call ``train_dataloader`` as the saved run did, or would have next.
+
+        ``latest`` is the data module's state at the save.
+        """
         trainer, loop, built = self._job.trainer, self._loop, state["built"]
+        # configure_optimizers may have asked for a loader, and so moved the data on.
+        is_built, data = self._built is not None, trainer.datamodule
+        if is_built and latest and trainer.reload_dataloaders_every_n_epochs:
+            data.load_state_dict(deepcopy(latest))
         if state["is_reloaded"] or not built:
             self._job.handle.forget_position()
             loop._combined_loader = None
             loop.setup_data()
             return
-        if self._built is not None and digest_of(self._built) != digest_of(built):
-            loop._combined_loader = None  # configure_optimizers has asked for it
+        # Building has a barrier, so all ranks must do it or none.
+        any_rank = partial(trainer.strategy.reduce_boolean_decision, all=False)
+        if is_built and any_rank(digest_of(self._built) != digest_of(built)):
+            loop._combined_loader = None
         with counters.back_at(trainer, built), Patches() as patches:
-            # A loader with a state takes its position from the data module's latest.
-            if (then := built["datamodule"]) and not state["has_own_state"]:
-                data = trainer.datamodule
-                patches.callback(data.load_state_dict, deepcopy(data.state_dict()))
+            # Only a loader with a state of its own needs the data module's latest.
+            if (then := built["datamodule"]) and latest and not state["has_own_state"]:
+                patches.callback(data.load_state_dict, deepcopy(latest))
                 data.load_state_dict(deepcopy(then))
             loop.setup_data()
         self._built = built
 
-    def start_validation_workers(self, state: dict[str, Any]) -> None:
-        """Persistent workers draw a seed as they start, which the saved run is past."""
+    def resume_validation(self, state: dict[str, Any], *, is_same_world: bool) -> None:
+        """Start the validation loaders' workers, and restore their generators.
+
+        Persistent workers draw a seed as they start, which the saved run is past.
+        """
         trainer, val_loop = self._job.trainer, self._loop.epoch_loop.val_loop
         if state["validation_workers"] is None or not trainer.enable_validation:
             return
@@ -103,6 +123,10 @@ class Loaders:
         for loader, had in zip(loaders, state["validation_workers"], strict=False):
             if had and getattr(loader, "persistent_workers", False):
                 iter(loader)
+        # A training loader that was built just now may have drawn from a shared one.
+        if is_same_world and not state["is_reloaded"]:
+            for each in zip(loaders, state["validation_settings"], strict=False):
+                restore_loader_settings(*each)
 
     def take_positions(self, state: dict[str, Any], *, is_same_world: bool) -> None:
         """Give the loaders their saved positions, and count their batches anew."""

@@ -63,9 +63,8 @@ class Logged:
             k: v for k, v in state["keys"].items() if k not in self._results
         }
         if self._waiting:
-            self._trainer._logger_connector._first_loop_iter = (
-                False  # or it resets them
-            )
+            # Lightning would reset the sums in what seems to be an epoch's first batch.
+            self._trainer._logger_connector._first_loop_iter = False
             patches.wrap(self._results, "update_metrics", self._update)
 
     def restore_rest(self) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from fsspec.core import url_to_fs
 
 from asyncckpt import UnsupportedStateError, UsageError
 from asyncckpt.integrations.interface import Location, digest_of
 from asyncckpt.integrations.lightning import hooks
 from asyncckpt.integrations.lightning.job import TrainerJob
-from asyncckpt.integrations.lightning.packages import Patches, package_of
+from asyncckpt.integrations.lightning.packages import Patches, overrides, package_of
 
 # Where its sharded formats keep all but the weights and the moments: those of FSDP
 # and ModelParallelStrategy, of ZeRO-1 and ZeRO-2, and of ZeRO-3.
@@ -54,10 +55,14 @@ def load_values(
             "Start from it with load_from_checkpoint, and no ckpt_path."
         )
     given, digests = dict(checkpoint.get(hooks.WEIGHTS, {})), []
+    is_hooked = overrides(job.module, "on_load_checkpoint")
+    watched = [each for each in given.values() if is_hooked and torch.is_tensor(each)]
+    before = digest_of(watched)
 
     def load() -> None:
         left = checkpoint.get(hooks.WEIGHTS, {})
-        if left.keys() != given.keys() or any(left[k] is not given[k] for k in left):
+        is_same = left.keys() == given.keys() and all(left[k] is given[k] for k in left)
+        if not is_same or digest_of(watched) != before:
             raise _changed_weights(path)
         load_weights()
         if job.has_callback_load_hooks:

@@ -22,7 +22,7 @@ class Progress:
         self.logged = Logged(job.trainer)
         #: The moment before ``on_train_epoch_start``. None between two epochs.
         self.epoch_start: dict[str, Any] | None = None
-        #: Those of the best checkpoints so far, by metric and mode. Lower is better.
+        #: The best checkpoints' scores so far, by metric and mode. Lower is better.
         self.best_scores: dict[str, list[float]] = {}
 
     def end_epoch(self) -> None:

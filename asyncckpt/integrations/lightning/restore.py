@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Restore:
         #: The checkpoint of ours that is loaded, and its dict after the load hooks.
         self.source: Checkpoint | None = None
         self.checkpoint: dict[str, Any] = {}
+        self.datamodule_state: Any = None
 
     @property
     def is_own_run(self) -> bool:
@@ -66,7 +68,7 @@ class Restore:
 
     def load_again(self, names: list[str]) -> None:
         assert self.source
-        self._job.load(self._path or self.source.step, only=names)
+        self._job.load(self._path or self.source.step, only=names, is_logged=False)
 
     def _load_values(
         self, original: Callable[..., None], path: Any = None, *args: Any
@@ -90,9 +92,8 @@ class Restore:
     def _read_values(self) -> Checkpoint | None:
         job = self._job
         try:
-            return job.settings.handle({VALUES: job.values}).load(
-                self._path, only=[VALUES]
-            )
+            handle = job.settings.handle({VALUES: job.values}).logging_loads(False)
+            return handle.load(self._path, only=[VALUES])
         except MismatchError as error:
             raise MismatchError(
                 f"{Location.parse(self._path or job.settings.path)} was not saved by "
@@ -109,6 +110,8 @@ class Restore:
         self.source = source
         saved = self._job.values.state["checkpoint"]
         self.checkpoint = hooks.give(self._job, saved, source, self._load_weights)
+        key = type(self._job.trainer.datamodule).__qualname__
+        self.datamodule_state = deepcopy(self.checkpoint.get(key))
 
     def _choose(self, given: str | None) -> str | None:
         """A relaunch has the same ``ckpt_path``, and must not go back to it."""
@@ -136,7 +139,7 @@ class Restore:
         job = self._job
         if job.has_callback_load_hooks or not self._is_fit:
             job.objects["model"] = job.trainer.strategy.model
-            job.load(self._path, only=["model"])
+            job.load(self._path, only=["model"], is_logged=not self._is_fit)
 
     def _load_weights(self, edits: Edits) -> None:
         job = self._job

@@ -53,9 +53,9 @@ class Resume:
                 self._source.step,
             )
         rng.restore(self._rng, self._device)
-        loaders.rebuild(saved["data"])
+        loaders.rebuild(saved["data"], self._restore.datamodule_state)
         self._rng = rng.capture(self._device)
-        loaders.start_validation_workers(saved["data"])
+        loaders.resume_validation(saved["data"], is_same_world=self._is_same_world)
 
     def start_epoch(self, original: Callable[[], None], patches: Patches) -> None:
         """Stand in for the first ``on_advance_start``."""

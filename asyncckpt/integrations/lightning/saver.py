@@ -72,8 +72,12 @@ class Saver:
     def finish(self) -> None:
         """Commit the last state, before ``on_train_end`` can change it."""
         handle = self._job.handle
-        if self._is_unsaved or (self._pending and handle.was_lost(self._pending)):
+        if self._is_unsaved:
             self._save(is_last=True)
+        elif (lost := self._pending) and handle.was_lost(lost):
+            again = self._save(is_last=True)
+            if self._best:
+                self._best.follow_instead(lost, again)
         handle.wait()
         self._pending = None
         if self._best:
@@ -87,13 +91,17 @@ class Saver:
         self._could_save_in_epoch = not is_epoch_end and (
             can_save or self._could_save_in_epoch
         )
-        if not (can_save or must_save):
+        if self._accumulation.holds_up_saves and not must_save:
             return Due.NONE
         due = self._job.handle.due(self._trainer.global_step)
-        return Due.DURABLE if self._is_owed else due
+        return Due.DURABLE if self._is_owed and (can_save or is_epoch_end) else due
 
     def _save(self, *, is_last: bool) -> PendingSave:
         self._is_owed = self._accumulation.is_pending  # The newest should be exact.
+        if self._best and self._pending and self._is_unsaved:
+            # This save must not record the score of a best that an outage has cost.
+            self._job.handle.was_lost(self._pending)
+            self._best.forget_lost_saves()
         with self._state():
             self._pending = self._job.handle.as_last(is_last).save(
                 self._trainer.global_step, metadata=self._metadata()
@@ -128,17 +136,19 @@ class Saver:
             self._best.warn_unless_logged()
         if isinstance(self._every, int) and not trainer.global_step:
             self._every, self._is_owed = None, True
-            logger.warning(
-                "global_step is still 0 after an epoch, so each epoch's end is saved "
-                "instead. Step the optimizers of self.optimizers(), or give every a "
-                "timedelta."
-            )
+            if trainer.is_global_zero:
+                logger.warning(
+                    "global_step is still 0 after an epoch, so each epoch's end is "
+                    "saved instead. Step the optimizers of self.optimizers(), or give "
+                    "every a timedelta."
+                )
 
     def _log_metrics(self) -> None:
         trainer, every = self._trainer, self._trainer.log_every_n_steps
         steps = trainer.fit_loop.epoch_loop._batches_that_stepped
         if not (every and trainer.loggers) or steps % every:
             return
-        if not self._accumulation.is_pending and (metrics := self._job.handle.metrics):
+        metrics = self._job.handle.metrics
+        if metrics and not self._accumulation.holds_up_saves:
             for each in trainer.loggers:
                 each.log_metrics(metrics, step=steps - 1)

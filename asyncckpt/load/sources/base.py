@@ -11,7 +11,7 @@ from asyncckpt.format.pieces import ReadItem, TensorInfo
 from asyncckpt.format.regions import Region
 from asyncckpt.load.plan import Span
 from asyncckpt.load.sources.crcs import PartialCrcs
-from asyncckpt.storage import Storage
+from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import Folder
 
 REQUEST_BYTES = 32 << 20
@@ -22,8 +22,10 @@ class CheckpointSource(Protocol):
 
     storage: Storage
     folder: Folder
+    place: Location  # the whole path of its folder or file
     manifest: Manifest
     saved: Saved
+    without_rng: Saved  # may lack the RNG state, whose decoding can need torch
 
     def naming_damage(self) -> AbstractContextManager[None]:
         """Report a missing, short or changed file as damage to this checkpoint."""

@@ -50,7 +50,8 @@ class ForeignSource:
         self.storage, self.folder, self._rng = storage, folder, contents.rng
         self._crcs = CrcCheck()
         self.index = cache(self._index)
-        name, ranks = (storage.location / folder.name).name, contents.world_size
+        self.place = storage.location / folder.name
+        name, ranks = self.place.name, contents.world_size
         with _over_limits():
             listed = ListedContents(contents, self._number)
             metadata = values.encode_metadata(listed.metadata)
@@ -85,7 +86,6 @@ class ForeignSource:
             tensors=tensors,
         )
         self.saved = Saved(self.manifest, self.index)
-        # For whatever needs no RNG state, which takes torch to decode.
         common = Index([], {}, [], self._values, imported=self._imported)
         self.without_rng = Saved(self.manifest, lambda rank: common)
 

@@ -9,7 +9,6 @@ from msgspec import UNSET
 from asyncckpt.errors import UnsupportedStateError
 from asyncckpt.format import values
 from asyncckpt.load.sources.base import CheckpointSource
-from asyncckpt.load.sources.foreign import ForeignSource
 from asyncckpt.load.sources.imported import Imported
 
 
@@ -45,7 +44,7 @@ def require_whole(source: CheckpointSource, names: Collection[str], verb: str) -
 
 
 def _imported(source: CheckpointSource) -> Imported:
-    saved = source.without_rng if isinstance(source, ForeignSource) else source.saved
+    saved = source.without_rng
     raw = saved.index(0).imported if saved.manifest.is_imported else UNSET
     found: Imported = (
         Imported(None, [], {}, []) if raw is UNSET else values.parse(raw, Imported)

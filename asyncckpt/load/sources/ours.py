@@ -39,8 +39,9 @@ class Reader:
 
     def __init__(self, storage: Storage, folder: Folder, manifest: Manifest) -> None:
         self.storage, self.folder, self.manifest = storage, folder, manifest
+        self.place = storage.location / folder.name
         self._indexes: dict[int, Index] = {}
-        self.saved = Saved(manifest, self.index)
+        self.saved = self.without_rng = Saved(manifest, self.index)
 
     @classmethod
     def open(cls, storage: Storage, folder: Folder, saved_as: str) -> Reader:

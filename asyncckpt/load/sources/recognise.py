@@ -21,7 +21,7 @@ from asyncckpt.load.sources.contents import Contents
 from asyncckpt.load.sources.files import Files
 from asyncckpt.load.sources.foreign import ForeignSource, naming_damage
 from asyncckpt.log import logger
-from asyncckpt.storage import Storage
+from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import Folder
 
 # The first may hold folders of the others.
@@ -72,7 +72,7 @@ def _of_step(
     if step not in (None, source.manifest.step):
         raise CheckpointNotFoundError(
             f"{storage.location} has no checkpoint of step {step}. "
-            f"{source.storage.location / source.folder.name} is of step "
+            f"{source.place} is of step "
             f"{source.manifest.step}."
         )
     return source
@@ -153,6 +153,13 @@ def _chosen(files: Files, step: int | None) -> str | None:
             "it is unknown which is the newest. Pass the path of one."
         )
     return max(numbered, key=lambda name: (numbered[name][1] == step, numbered[name]))
+
+
+def are_one_series(one: Location, other: Location) -> bool:
+    """Whether they lie side by side, with names such as ``checkpoint-N``."""
+    first, second = (_NUMBERED.fullmatch(place.name) for place in (one, other))
+    is_alike = first and second and first[1] and first[1] == second[1]
+    return bool(is_alike) and one.parent == other.parent
 
 
 def _numbered(files: Files) -> dict[str, tuple[str, int]]:

@@ -14,7 +14,7 @@ from asyncckpt.storage.catalog import find_folders
 
 def check_target(run: Storage, source: CheckpointSource, given: Location) -> None:
     """``given`` is the path that the source was found at."""
-    target, place = run.location, source.storage.location / source.folder.name
+    target, place = run.location, source.place
     if target.is_local and os.path.isfile(target.path):
         raise UsageError(f"{target} is a file. Give the folder of a run, new or not.")
     is_inside = f"{target}/".startswith(f"{place}/")
@@ -35,7 +35,7 @@ def check_target(run: Storage, source: CheckpointSource, given: Location) -> Non
 
 def _is_one_store(run: Storage, source: CheckpointSource) -> bool:
     """Two endpoints may each have a bucket of this name. Only one has the source."""
-    place = source.storage.location / source.folder.name
+    place = source.place
     if place.is_local:
         return True
     if place.parent and not source.storage.at(place).list():  # It is a single file.
