@@ -183,6 +183,8 @@ class _Capture:
     def _object(self, member: Member) -> None:
         name, obj, job = member.name, member.obj, self._job
         state_dict = _call_state_dict(name, obj.state_dict)
+        if is_scheduler(obj):
+            state_dict = _without_anneal_func(state_dict)
         packer = self._packer(name, Held(obj, job.layout))
         packed = packer.finish(packer.node(state_dict))
         if is_scheduler(obj):
@@ -314,6 +316,16 @@ class _Capture:
             named = zip(made.names, live.values, strict=True)
             state.watched += [(n, v) for n, v in named if n and isinstance(v, Tensor)]
         return True
+
+
+def _without_anneal_func(state: Any) -> Any:
+    """torch 2.9's SWALR has this function in its state. A new one makes its own."""
+    if type(state) is not dict:
+        return state
+    kept = {k: v for k, v in state.items() if k != "anneal_func" or not callable(v)}
+    if type(inner := kept.get("_schedulers")) is list:
+        kept["_schedulers"] = list(map(_without_anneal_func, inner))
+    return kept
 
 
 def _call_state_dict(name: str, read: Callable[[], _T]) -> _T:

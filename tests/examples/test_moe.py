@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from asyncckpt import list_checkpoints
 from tests.support.ranks import free_port, run_ranks
+from tests.support.versions import trains_experts
 
 SCRIPT = str(Path(__file__).parents[2] / "examples" / "moe.py")
 
@@ -43,6 +44,7 @@ def losses(output):
     return {int(step): float(loss) for step, loss in found}
 
 
+@trains_experts
 @pytest.mark.parametrize(
     ("launch", "before", "after"),
     [(forked, 3, 2), pytest.param(torchrun, 4, 2, marks=pytest.mark.long)],

@@ -22,13 +22,14 @@ from tests.layouts.deepspeed_jobs import _forget_earlier_engines, _fused_state
 from tests.resume.harness import Job, digests
 from tests.support import strategies
 from tests.support.tiny import CONTEXT, VOCAB, WIDTH, TinyLM
+from tests.support.versions import is_older
 
 SAVED_AT, TAG = 3, "global_step3"
 GLOBAL_BATCH = 6
 _CPU = {"device": "cpu"}
 _ZERO = {
     "robin": {"round_robin_gradients": True},
-    "aligned": {"parameter_alignment": True},
+    "aligned": {} if is_older("deepspeed", "0.20") else {"parameter_alignment": True},
     "elastic": {"elastic_checkpoint": True},
     "offload": {"offload_optimizer": _CPU},
     "cpuadam": {"offload_optimizer": _CPU},

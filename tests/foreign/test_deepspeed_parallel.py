@@ -9,8 +9,10 @@ from asyncckpt import DamagedCheckpointError, UnsupportedStateError, open_checkp
 from tests.foreign.deepspeed_runs import assert_holds, cases, convert, edit, read_all
 from tests.layouts.deepspeed_jobs import Job
 from tests.resume.harness import LAUNCH_SECONDS, Launch, chosen, digests
+from tests.support.versions import needs_deepspeed_0_20
 
-pytestmark = pytest.mark.timeout(LAUNCH_SECONDS)  # One test waits for all the cases.
+# One test waits for all the cases.
+pytestmark = [pytest.mark.timeout(LAUNCH_SECONDS), needs_deepspeed_0_20]
 
 TAG = "global_step2"
 # Each is a job of `deepspeed_jobs`, and its number of ranks.

@@ -17,8 +17,9 @@ from tests.integrations import trainers
 from tests.integrations.trainers import StopAt, Stopped, make_trainer, noisy_collator
 from tests.support import moe
 from tests.support.ranks import run_ranks
+from tests.support.versions import trains_experts
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), trains_experts]
 
 # An epoch has 3 updates of 8 samples. The jobs stop inside the second.
 GLOBAL_BATCH, SAMPLES, SAVED, LAST = 8, 24, 4, 7

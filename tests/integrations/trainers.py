@@ -25,6 +25,7 @@ from asyncckpt.integrations.transformers import (
 )
 from tests.support.accelerators import forget_accelerate
 from tests.support.gathers import assert_sharded, full_weights
+from tests.support.versions import is_older
 
 VOCAB = 31
 # On two ranks an epoch is 7 batches: three updates of two, and one of a single batch.
@@ -174,6 +175,8 @@ def outcome(trainer, strategy="ddp"):
     varying = ("runtime", "per_second", "train_loss", "preparation_time", "num_tokens")
     if strategy == "zero3":  # Trainer counts the weights that happen to be gathered
         varying += ("total_flos",)
+    if strategy == "fsdp2" and accelerator.process_index and is_older("torch", "2.10"):
+        varying += ("grad_norm",)  # Each rank logs its own part, and resumes rank 0's.
     return {
         "weights": {name: value.numpy().tobytes() for name, value in weights.items()},
         "log": [

@@ -13,6 +13,7 @@ from asyncckpt import AsyncCheckpointer, MismatchError, open_checkpoint
 from tests.support.dcp_loops import AppState, Models, Optimizers
 from tests.support.pipelines import Job, Plan, assert_same
 from tests.support.ranks import run_ranks
+from tests.support.versions import is_older
 
 PLANS = {
     0: [Plan(), Plan((1, 3))],
@@ -61,6 +62,8 @@ def save_all(root, ranks):
 
 def addresses(job):
     tensors = [p for stage in job.stages for p in stage.parameters()]
+    if is_older("torch", "2.10"):  # Its FSDP2 pads a shard anew at each load.
+        tensors = []
     tensors += (t for o in job.optimizers for s in o.state.values() for t in s.values())
     return [(t.to_local() if isinstance(t, DTensor) else t).data_ptr() for t in tensors]
 

@@ -17,6 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from asyncckpt import UnsupportedStateError, export
 from tests.layouts.deepspeed_jobs import VOCAB, Job
 from tests.resume.harness import launches
+from tests.support.versions import needs_deepspeed_0_20
+
+pytestmark = needs_deepspeed_0_20
 
 
 def assert_refused(job, path, text, **options):

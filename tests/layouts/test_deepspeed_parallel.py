@@ -6,20 +6,17 @@ the uninterrupted run and DeepSpeed's own gathers.
 
 import math
 from functools import cache
-from importlib.metadata import version
 from itertools import product
 
 import pytest
 import torch
-from packaging.version import Version
 
 from asyncckpt import open_checkpoint
 from tests.faults.job import outcome_of
 from tests.resume.harness import Launch
+from tests.support.versions import needs_deepspeed_0_20
 
-pytestmark = pytest.mark.skipif(
-    Version(version("deepspeed")) < Version("0.20"), reason="refused before 0.20"
-)
+pytestmark = needs_deepspeed_0_20
 
 EXACT = [
     "4 moe ep2 zero2 bf16",

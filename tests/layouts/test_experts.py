@@ -14,8 +14,9 @@ from asyncckpt import AsyncCheckpointer, open_checkpoint
 from tests.layouts import titan
 from tests.support import moe
 from tests.support.ranks import run_ranks
+from tests.support.versions import trains_experts
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.timeout(1800), trains_experts]
 
 STEPS, GLOBAL_BATCH = 2, 12
 # No model's own plan cuts a packed weight, so these do.

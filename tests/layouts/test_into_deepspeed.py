@@ -6,11 +6,14 @@ from torch import nn
 
 from tests.resume.harness import Job, launches
 from tests.support.strategies import TinyLM
+from tests.support.versions import is_older
 
 
 def with_an_empty_weight():
     model = TinyLM()
-    model.unused = nn.Parameter(torch.empty(0, 4))
+    # An older ZeRO-1 or ZeRO-2 flattens an empty weight for good.
+    shape = [0] if is_older("deepspeed", "0.20") else [0, 4]
+    model.unused = nn.Parameter(torch.empty(shape))
     model.register_forward_hook(lambda m, _, loss: loss + m.unused.sum())
     return model
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
@@ -10,6 +11,7 @@ from asyncckpt import AsyncCheckpointer, MismatchError, open_checkpoint
 from tests.release import make_golden_layouts as golden
 from tests.support.pipelines import assert_same
 from tests.support.ranks import run_ranks
+from tests.support.versions import is_older
 
 GOLDEN = Path(__file__).parent / "golden"
 FEATURES = [
@@ -33,7 +35,19 @@ def test_each_resumes_in_its_own_layout():
 
 
 def test_those_with_a_requirement_load_into_one_process():
-    run_ranks(0, resume, FEATURES, True)
+    # An older torchao cannot build the newer one's moments.
+    run_ranks(0, resume, FEATURES[: 2 if is_older("torchao", "0.16") else 3], True)
+
+
+def test_a_subclass_of_another_version_is_a_mismatch_and_not_damage():
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    refusing = {"__tensor_unflatten__": mock.Mock(side_effect=TypeError("too many"))}
+    with (
+        mock.patch.multiple(OptimState8bit, **refusing),
+        pytest.raises(MismatchError, match="version of its library that saved it"),
+    ):
+        resume(FEATURES[2:], True)
 
 
 @pytest.mark.parametrize("path", APART, ids=lambda path: path.name)

@@ -25,6 +25,7 @@ from tests.cli.conftest import cli
 from tests.load.forgery import forging
 from tests.support.dcp_loops import AppState
 from tests.support.ranks import run_ranks
+from tests.support.versions import is_older
 
 WIDTH = 96  # A third of a weight is still large enough for 8-bit moments.
 
@@ -43,7 +44,10 @@ def float8():
 
 
 def nf4(block_size=16):
-    from torchao.quantization import to_nf4
+    if is_older("torchao", "0.16"):
+        from torchao.dtypes import to_nf4
+    else:
+        from torchao.quantization import to_nf4
 
     model = mlp()
     model[0].weight = nn.Parameter(

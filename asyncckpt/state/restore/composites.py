@@ -11,7 +11,7 @@ from msgspec import UNSET
 from torch import Tensor
 
 from asyncckpt import strategies
-from asyncckpt.errors import DamagedCheckpointError
+from asyncckpt.errors import DamagedCheckpointError, MismatchError
 from asyncckpt.format import values
 from asyncckpt.state.models import ModelView, form_of
 from asyncckpt.state.packing import Composite
@@ -103,7 +103,21 @@ def builder(
         values.decode(saved.settings) if same is None else subclasses.settings_of(same)
     )
     shape = torch.Size(saved.shape)
-    return lambda parts: cls.__tensor_unflatten__(parts, settings, shape, saved.stride)
+
+    def build(parts: dict[str, Tensor]) -> Tensor:
+        try:
+            built: Tensor = cls.__tensor_unflatten__(
+                parts, settings, shape, saved.stride
+            )
+        except (TypeError, ValueError, KeyError, AssertionError) as error:
+            raise MismatchError(
+                f"{name} is {saved.form} in the checkpoint, and this job's "
+                f"{cls.__name__} does not take that: {error!r}. Install the version of "
+                "its library that saved it, or leave that state out with only=[...]."
+            ) from None
+        return built
+
+    return build
 
 
 def _live_subclasses(context: Context, template: Tensor | None) -> Iterator[Tensor]:
