@@ -85,8 +85,8 @@ def compare(recipe, path):
     if not (is_unknown or any(name == "freeze" for _, name in recipe.changes)):
         idle = [line for line in said if "non-finite" not in line]
         # On torch 2.9, a tensor rate can draw a needless note after a roll-back.
-    is_excused = recipe.optimizer == "tensor rate" and is_older("torch", "2.10")
-    assert not idle or (is_excused and recipe.rolled_back), idle
+        is_excused = recipe.optimizer == "tensor rate" and is_older("torch", "2.10")
+        assert not idle or (is_excused and recipe.rolled_back), idle
     return "exact"
 
 
