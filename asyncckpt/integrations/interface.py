@@ -46,6 +46,7 @@ from asyncckpt.save.pending import PendingSave
 from asyncckpt.state.credentials import is_secret_key, without_secrets
 from asyncckpt.state.digest import digest_of
 from asyncckpt.state.job import Job
+from asyncckpt.state.launch import without_anneal_func
 from asyncckpt.state.sources import ExactMapping
 from asyncckpt.storage import Location, Storage
 from asyncckpt.storage.catalog import newest_first
@@ -74,6 +75,7 @@ __all__ = [
     "score",
     "signals_of",
     "unwrapped_key",
+    "without_anneal_func",
     "without_secrets",
 ]
 _FETCH_BYTES = 64 << 20

@@ -21,7 +21,7 @@ from asyncckpt.state.exports import describe_job
 from asyncckpt.state.extras import Extras, read_extras, warn_of_skipped_code
 from asyncckpt.state.held import Held
 from asyncckpt.state.job import Job
-from asyncckpt.state.launch import is_scheduler
+from asyncckpt.state.launch import is_scheduler, without_anneal_func
 from asyncckpt.state.models import ModelView, digest_of_names
 from asyncckpt.state.optimizer_code import (
     additions,
@@ -184,7 +184,7 @@ class _Capture:
         name, obj, job = member.name, member.obj, self._job
         state_dict = _call_state_dict(name, obj.state_dict)
         if is_scheduler(obj):
-            state_dict = _without_anneal_func(state_dict)
+            state_dict = without_anneal_func(state_dict)
         packer = self._packer(name, Held(obj, job.layout))
         packed = packer.finish(packer.node(state_dict))
         if is_scheduler(obj):
@@ -316,16 +316,6 @@ class _Capture:
             named = zip(made.names, live.values, strict=True)
             state.watched += [(n, v) for n, v in named if n and isinstance(v, Tensor)]
         return True
-
-
-def _without_anneal_func(state: Any) -> Any:
-    """torch 2.9's SWALR has this function in its state. A new one makes its own."""
-    if type(state) is not dict:
-        return state
-    kept = {k: v for k, v in state.items() if k != "anneal_func" or not callable(v)}
-    if type(inner := kept.get("_schedulers")) is list:
-        kept["_schedulers"] = list(map(_without_anneal_func, inner))
-    return kept
 
 
 def _call_state_dict(name: str, read: Callable[[], _T]) -> _T:

@@ -70,6 +70,16 @@ def is_scheduler(obj: Any) -> bool:
     return hasattr(optimizer, "param_groups") and not hasattr(obj, "param_groups")
 
 
+def without_anneal_func(state: Any) -> Any:
+    """torch 2.9's SWALR has this function in its state. A new one makes its own."""
+    if type(state) is not dict:
+        return state
+    kept = {k: v for k, v in state.items() if k != "anneal_func" or not callable(v)}
+    if type(inner := kept.get("_schedulers")) is list:
+        kept["_schedulers"] = list(map(without_anneal_func, inner))
+    return kept
+
+
 def scheduler_settings(scheduler: Any) -> dict[str, Any]:
     """The attributes of a scheduler that its constructor takes as arguments."""
     found = {}

@@ -319,11 +319,10 @@ def test_adapters_that_only_lie_side_by_side_are_not_one_training(tmp_path, name
 
 
 def test_configs_of_no_known_library_are_compared(tmp_path):
-    folders = [tmp_path / name for name in ("relu", "gelu", "none")]
+    folders = [tmp_path / name for name in ("relu", "gelu")]
     for folder in folders:
         folder.mkdir()
         save_file({"w": torch.rand(3)}, folder / "model.safetensors")
-    for folder in folders[:2]:
         (folder / "config.json").write_text(json.dumps({"act": folder.name}))
     with pytest.raises(MismatchError, match="configs differ in act"):
         export(folders, tmp_path / "out")

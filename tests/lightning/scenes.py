@@ -31,6 +31,59 @@ class Estimating(Module):
         return super().configure_optimizers()
 
 
+class Shards(pl.LightningDataModule):
+    shard = 0
+
+    def train_dataloader(self):
+        self.shard += 1
+        return DataLoader(rows(6, seed=self.shard), 2)
+
+    def val_dataloader(self):
+        return DataLoader(rows(2), 2)
+
+    def state_dict(self):
+        return {"shard": self.shard}
+
+    def load_state_dict(self, state):
+        self.shard = state["shard"]
+
+
+class Pruned(Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def configure_callbacks(self):
+        layers = [(self.net.blocks[0].up, "weight")]
+        return callbacks.ModelPruning(
+            "l1_unstructured", layers, amount=0.2, **self.options
+        )
+
+
+class Manual(Module):
+    """Steps each of its two optimizers after every so many batches."""
+
+    def __init__(self, steps_at=(1, 2), samples=8, **which):
+        super().__init__()
+        self.automatic_optimization = False
+        self.steps_at, self.samples, self.which = steps_at, samples, which
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        optimizers = self.optimizers(**self.which)
+        for optimizer, every in zip(optimizers, self.steps_at, strict=True):
+            if (batch_idx + 1) % every == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def train_dataloader(self):
+        return shuffled(self.samples)
+
+    def configure_optimizers(self):
+        first, *rest = self.parameters()
+        return torch.optim.AdamW(rest), torch.optim.SGD([first], 0.1, 0.9)
+
+
 def scene(function):
     SCENES[function.__name__] = function
     return function
@@ -419,22 +472,6 @@ def stream_that_ends_before_its_limit():
 
 @scene
 def data_module_that_counts_its_loaders():
-    class Shards(pl.LightningDataModule):
-        shard = 0
-
-        def train_dataloader(self):
-            self.shard += 1
-            return DataLoader(rows(6, seed=self.shard), 2)
-
-        def val_dataloader(self):
-            return DataLoader(rows(2), 2)
-
-        def state_dict(self):
-            return {"shard": self.shard}
-
-        def load_state_dict(self, state):
-            self.shard = state["shard"]
-
     return Module(), {"reload_dataloaders_every_n_epochs": 1}, {"datamodule": Shards()}
 
 
@@ -462,21 +499,12 @@ def generator_of_both_loaders():
 
 @scene
 def weight_that_is_frozen_and_pruned():
-    class Pruned(Module):
-        def configure_callbacks(self):
-            layers = [(self.net.blocks[0].up, "weight")]
-            return callbacks.ModelPruning(
-                "l1_unstructured",
-                layers,
-                amount=0.2,
-                use_lottery_ticket_hypothesis=False,
-            )
-
+    class Freezing(Pruned):
         def on_train_batch_end(self, *_):
             if self.global_step == 2:
                 self.net.blocks[0].up.requires_grad_(False)
 
-    return Pruned(), {}, {}
+    return Freezing(use_lottery_ticket_hypothesis=False), {}, {}
 
 
 @scene
@@ -493,28 +521,7 @@ def random_subset_drawn_for_the_estimated_steps():
 
 
 def two_optimizers(steps_at, **which):
-    class Manual(Module):
-        def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
-
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(super().training_step(batch, batch_idx))
-            for optimizer, every in zip(
-                self.optimizers(**which), steps_at, strict=True
-            ):
-                if (batch_idx + 1) % every == 0:
-                    optimizer.step()
-                    optimizer.zero_grad()
-
-        def train_dataloader(self):
-            return shuffled(8)
-
-        def configure_optimizers(self):
-            first, *rest = self.parameters()
-            return torch.optim.AdamW(rest), torch.optim.SGD([first], 0.1, 0.9)
-
-    return Manual(), {}, {}
+    return Manual(steps_at, **which), {}, {}
 
 
 @scene
@@ -537,14 +544,4 @@ def callback_that_copies_the_weights_as_it_loads():
 
 @scene
 def pruning():
-    class Pruned(Module):
-        def configure_callbacks(self):
-            layers = [(self.net.blocks[0].up, "weight")]
-            return callbacks.ModelPruning(
-                "l1_unstructured",
-                layers,
-                amount=0.2,
-                apply_pruning=lambda epoch: epoch > 0,
-            )
-
-    return Pruned(), {}, {}
+    return Pruned(apply_pruning=lambda epoch: epoch > 0), {}, {}

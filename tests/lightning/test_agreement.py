@@ -14,14 +14,11 @@ from tests.lightning import layouts
 from tests.lightning.jobs import (
     make_trainer,
     module_class,
-    shuffled,
 )
-from tests.lightning.scenes import Estimating
+from tests.lightning.scenes import Estimating, Manual
 from tests.lightning.test_load_hooks import read_every_weight
 from tests.lightning.test_options import steps
 from tests.support.ranks import run_ranks
-
-Module = module_class()
 
 
 def validate_with_a_hook_that_reads(folder, layout):
@@ -73,21 +70,7 @@ def test_all_ranks_agree_on_building_the_loader_again(tmp_path):
 
 
 def step_a_small_weight_seldom(folder):
-    class Manual(Module):
-        def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
-
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(self.loss(batch))
-            for optimizer, every in zip(self.optimizers(), (1, 2), strict=True):
-                if (batch_idx + 1) % every == 0:
-                    optimizer.step()
-                    optimizer.zero_grad()
-
-        def train_dataloader(self):
-            return shuffled(16)
-
+    class Gated(Manual):
         def configure_optimizers(self):
             named = list(self.trainer.model.named_parameters())
             return (
@@ -106,7 +89,7 @@ def step_a_small_weight_seldom(folder):
     torch.manual_seed(0)
     callback = AsyncCheckpoint(folder, every=1, timeout=15, arrival_timeout=15)
     options = {"strategy": Inner(), "devices": 2, "max_epochs": 1}
-    make_trainer(callbacks=[callback], **options).fit(Manual())
+    make_trainer(callbacks=[callback], **options).fit(Gated(samples=16))
 
 
 def test_all_ranks_agree_on_pending_gradients_under_fsdp(tmp_path):

@@ -15,6 +15,11 @@ from tests.lightning.test_options import fit, scripted
 Module = module_class()
 
 
+def evaluate(module, run):
+    trainer = make_trainer(callbacks=[AsyncCheckpoint(run)])
+    trainer.test(module, ckpt_path=run, verbose=False)
+
+
 def read_every_weight(checkpoint):
     assert all(each.isfinite().all() for each in checkpoint["state_dict"].values())
 
@@ -27,9 +32,7 @@ def test_a_hook_that_only_reads_does_not_replace_the_average(tmp_path):
     average = callbacks.EMAWeightAveraging(decay=0.8, use_buffers=False)
     trained = fit(tmp_path, Reading, others=[average])
     fresh = Reading()
-    make_trainer(callbacks=[AsyncCheckpoint(tmp_path)]).test(
-        fresh, ckpt_path=tmp_path, verbose=False
-    )
+    evaluate(fresh, tmp_path)
     assert fresh.tested == weights(trained)
 
 
@@ -51,9 +54,7 @@ def test_evaluation_takes_a_hooks_change_to_the_average(tmp_path):
 
     average = callbacks.EMAWeightAveraging(decay=0.8, use_buffers=False)
     trained, fresh = fit(tmp_path, Doubling, others=[average]), Doubling()
-    make_trainer(callbacks=[AsyncCheckpoint(tmp_path)]).test(
-        fresh, ckpt_path=tmp_path, verbose=False
-    )
+    evaluate(fresh, tmp_path)
     assert torch.equal(fresh.net.pos.weight, 2 * trained.net.pos.weight)
 
 
@@ -67,7 +68,5 @@ def test_evaluation_takes_a_weight_that_a_save_hook_put_in_anothers_place(tmp_pa
             checkpoint["state_dict"]["net.pos.weight"] = self.shadow
 
     trained, fresh = fit(tmp_path, Swapping), Swapping()
-    make_trainer(callbacks=[AsyncCheckpoint(tmp_path)]).test(
-        fresh, ckpt_path=tmp_path, verbose=False
-    )
+    evaluate(fresh, tmp_path)
     assert torch.equal(fresh.net.pos.weight, trained.shadow)

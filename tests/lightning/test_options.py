@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import LightningDataModule, callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import DataLoader
 
 from asyncckpt import (
     AsyncCheckpointer,
@@ -28,11 +27,10 @@ from tests.lightning.jobs import (
     make_trainer,
     module_class,
     our_warnings,
-    rows,
     shuffled,
     weights,
 )
-from tests.lightning.scenes import two_optimizers
+from tests.lightning.scenes import Manual, Shards, two_optimizers
 from tests.runtime.helpers import logged
 from tests.runtime.loop import quick_to_notice
 from tests.support.proxy import FaultyProxy, Status
@@ -451,20 +449,24 @@ def test_a_worker_can_be_given_a_copy_of_the_trainer(tmp_path):
     assert steps(tmp_path) == [1, 2]
 
 
-def test_a_best_that_an_outage_cost_does_not_keep_the_next_from_being_saved(minio):
+def outage(proxy, until):
     class Outage(callbacks.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 6:
                 trainer.checkpoint_callback.checkpointer.wait()
                 proxy.inject(Status(503), times=None)
-            if trainer.global_step == 13:
+            if trainer.global_step == until:
                 proxy.heal()
                 trainer.checkpoint_callback.checkpointer.wait()
 
+    return Outage()
+
+
+def test_a_best_that_an_outage_cost_does_not_keep_the_next_from_being_saved(minio):
     url, module = minio.fresh_url(), scripted({5: 0.5, 10: 0.1, 15: 0.3})
     options = {"every": 12, "keep_best": Best("val_loss"), "max_outage": 3600}
     with FaultyProxy(minio) as proxy, quick_to_notice(), our_warnings() as warned:
-        given = {"others": [Outage()], "trainer": {"max_epochs": 4}}
+        given = {"others": [outage(proxy, until=13)], "trainer": {"max_epochs": 4}}
         fit(url, module, storage_options=proxy.options, **given, **options)
     assert steps(url, storage_options=minio.options) == [15, 20]
     assert "Step 10 was among the best by val_loss, but its save was lost." in warned
@@ -482,24 +484,16 @@ def test_predict_takes_a_checkpoint_too(tmp_path):
 
 
 def test_an_optimizer_that_rests_does_not_stop_all_saves(tmp_path):
-    class Resting(Module):
+    class Resting(Manual):
         """The second optimizer has not begun. Its gradients are never used."""
 
         def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
+            super().__init__(samples=80)
 
         def training_step(self, batch, batch_idx):
             self.zero_grad()
             self.manual_backward(self.loss(batch))
             self.optimizers()[0].step()
-
-        def train_dataloader(self):
-            return shuffled(80)
-
-        def configure_optimizers(self):
-            first, *rest = self.parameters()
-            return torch.optim.AdamW(rest), torch.optim.SGD([first], 0.1)
 
     with pytest.raises(Killed):
         fit(tmp_path, Resting, others=[kill_at(38)], every=4)
@@ -507,50 +501,33 @@ def test_an_optimizer_that_rests_does_not_stop_all_saves(tmp_path):
 
 
 def test_a_lost_best_is_not_recorded_in_the_next_checkpoint(minio):
-    class Outage(callbacks.Callback):
-        def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step == 6:
-                trainer.checkpoint_callback.checkpointer.wait()
-                proxy.inject(Status(503), times=None)
-            if trainer.global_step == 12:
-                proxy.heal()
-                trainer.checkpoint_callback.checkpointer.wait()
-
     url, module = minio.fresh_url(), scripted({5: 0.5, 10: 0.1, 15: 0.3})
     options = {"every": 6, "keep_best": Best("val_loss"), "max_outage": 3600}
     options |= {"keep_last": 1, "trainer": {"max_epochs": 4}}
-    others = [Outage(), kill_at(13)]
-    with FaultyProxy(minio) as proxy, quick_to_notice(), pytest.raises(Killed):
-        fit(url, module, storage_options=proxy.options, others=others, **options)
+    with FaultyProxy(minio) as proxy, quick_to_notice():
+        others = [outage(proxy, until=12), kill_at(13)]
+        with pytest.raises(Killed):
+            fit(url, module, storage_options=proxy.options, others=others, **options)
     assert steps(url, storage_options=minio.options) in ([5, 12], [5, 13])
     fit(url, module, storage_options=minio.options, **options)
     assert open_checkpoint(url, "best", storage_options=minio.options).step == 15
 
 
 def test_a_data_modules_state_may_need_its_loader(tmp_path):
-    class Shards(LightningDataModule):
-        shard = 0
-
+    class Sized(Shards):
         def train_dataloader(self):
-            self.shard += 1
-            self.data = rows(6, seed=self.shard)
-            return DataLoader(self.data, 2)
-
-        def val_dataloader(self):
-            return DataLoader(rows(2), 2)
+            self.loader = super().train_dataloader()
+            return self.loader
 
         def state_dict(self):
-            return {"shard": self.shard, "samples": len(self.data)}
-
-        def load_state_dict(self, state):
-            self.shard = state["shard"]
+            return super().state_dict() | {"samples": len(self.loader.dataset)}
 
     def launch(*others):
         trainer = make_trainer(
             callbacks=[*others, AsyncCheckpoint(tmp_path, every=1)],
             reload_dataloaders_every_n_epochs=1,
         )
-        trainer.fit(Module(), datamodule=Shards())
+        trainer.fit(Module(), datamodule=Sized())
         return trainer.datamodule.shard
 
     with pytest.raises(Killed):

@@ -12,6 +12,7 @@ from asyncckpt.integrations.interface import (
     is_secret_key,
     is_storable,
     logger,
+    without_anneal_func,
     without_secrets,
 )
 from asyncckpt.integrations.lightning import pruning, weights
@@ -38,8 +39,8 @@ def collect(job: TrainerJob) -> dict[str, Any]:
     checkpoint[WEIGHTS] = weights.pack(checkpoint.get(WEIGHTS) or {}, live)
     for callback in callbacks_of(trainer, "StochasticWeightAveraging"):
         state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
-        # Older torch has this function in the state. A new SWALR makes its own.
-        (state.get("scheduler_state") or {}).pop("anneal_func", None)
+        if scheduler := state.get("scheduler_state"):
+            state["scheduler_state"] = without_anneal_func(scheduler)
     if "lr_schedulers" in checkpoint:
         checkpoint["lr_schedulers"] = _fit_to_store(checkpoint["lr_schedulers"])
     for key in _HPARAMS:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -96,8 +95,8 @@ class Loaders:
             loop.setup_data()
             return
         # Building has a barrier, so all ranks must do it or none.
-        any_rank = partial(trainer.strategy.reduce_boolean_decision, all=False)
-        if is_built and any_rank(digest_of(self._built) != digest_of(built)):
+        any_rank = trainer.strategy.reduce_boolean_decision
+        if is_built and any_rank(digest_of(self._built) != digest_of(built), all=False):
             loop._combined_loader = None
         with counters.back_at(trainer, built), Patches() as patches:
             # Only a loader with a state of its own needs the data module's latest.
